@@ -1,0 +1,1 @@
+"""What spans mean. Nothing here does I/O, reads a clock or knows of Kafka."""

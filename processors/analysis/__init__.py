@@ -1,0 +1,1 @@
+"""Questions asked after the fact: report tables, explanations and inspection."""

@@ -1,0 +1,1 @@
+"""One module for each serving framework, turning its spans into neutral milestones."""

@@ -1,0 +1,54 @@
+"""What comes out of the join."""
+
+import msgspec
+from msgspec import Struct
+
+
+class FinishedRequest(Struct, gc=False):
+    """A line of requests.jsonl, or a record of `spanjoin.requests`. What is not known is None, never 0."""
+
+    service: str
+    host: str
+    framework: str
+    request_id: str
+    arrival_ns: int | None
+    outcome: str
+    ttft_ms: float | None
+    frontend_ms: float | None
+    queue_wait_ms: float | None
+    prefill_ms: float | None
+    e2e_ms: float | None
+    tpot_ms: float | None
+    preemptions: int | None
+    preempted_ms: float | None
+    kv_transfer_ms: float | None
+    decode_queue_wait_ms: float | None
+    prompt_tokens: int | None
+    output_tokens: int | None
+    abandoned_wait_ms: float | None
+    longest_pause_ms: float | None
+    cache_hit_ratio: float | None
+    pid: int
+    first_seen_ns: int
+    """The arrival or, of a partial request, its first span."""
+
+    @property
+    def key(self) -> bytes:
+        """The same however often the request is published, and different for every other request."""
+        return msgspec.json.encode((self.service, self.host, self.pid, self.request_id, self.first_seen_ns))
+
+
+class Refusal(Struct, frozen=True):
+    """A span that was passed over. `position` names its source and rowid, where it has them."""
+
+    service: str
+    host: str
+    position: str
+    reason: str
+
+
+class Output(Struct):
+    """What one record brought about."""
+
+    finished: list[FinishedRequest] = []
+    refusals: list[Refusal] = []

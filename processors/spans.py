@@ -1,0 +1,95 @@
+"""What goes into the join: chunks of a profiler file's rows, or single spans from another producer."""
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+MILLISECOND = 1_000_000
+SECOND = 1_000_000_000
+MAX_TIME_NS = 2**63 - 1
+
+
+class Source(Struct, frozen=True):
+    """One table of one process's profiler file, whichever shipper reads it.
+
+    Host names, pids and so file names come back after a restart; `digest`, a hash of the first row, does not.
+    `meta` holds the last value of each entry of the file's `Meta` table.
+    """
+
+    host: str
+    file: str
+    table: str
+    digest: str
+    pid: int
+    meta: dict[str, str] = {}
+
+    @property
+    def key(self) -> str:
+        """The identity of the source within its host."""
+        return f"{self.file}/{self.table}/{self.digest}"
+
+
+class SourceState(StrEnum):
+    LIVE = "live"
+    """Read to its end; the watermark follows the host's clock."""
+    BEHIND = "behind"
+    """More rows are waiting to be read."""
+    STUCK = "stuck"
+    """The writer has stopped committing, so rows are being lost."""
+    CLOSED = "closed"
+    """No more rows are expected. Any that still come follow a gap."""
+
+
+class Group(Struct):
+    """The rows of one event name and domain, as columns of equal length in rowid order.
+
+    `attrs` is a JSON array with one object for each row. It stays text so that unused groups are never parsed.
+    """
+
+    name: str
+    domain: str
+    rowids: list[int]
+    starts_ns: list[int]
+    ends_ns: list[int]
+    tids: list[int]
+    attrs: bytes
+
+
+class BadRow(Struct, frozen=True):
+    """A row that its reader refused. Its content is not kept, as it may hold a prompt."""
+
+    rowid: int
+    reason: str
+
+
+class Chunk(Struct):
+    """The rows of a source in `after_rowid < rowid <= last_rowid`, and how far the source has been read.
+
+    A chunk with an empty range is a heartbeat. `watermark_ns` promises that no unread row ends before it, and
+    `newest_ns` is the end of the newest believable row so far. `filtered` says that the rows which no metric needs
+    were left out for good.
+    """
+
+    source: Source
+    after_rowid: int
+    last_rowid: int
+    watermark_ns: int
+    newest_ns: int
+    state: SourceState
+    groups: list[Group] = []
+    bad_rows: list[BadRow] = []
+    filtered: bool = False
+
+
+class Span(Struct):
+    """A span from another producer, or one decoded row."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    domain: str = ""
+    host: str = "unknown"
+    pid: int = 0
+    tid: int = 0
+    attrs: dict[str, Any] = {}

@@ -1,0 +1,1 @@
+"""How spans move: files, Kafka, HTTP and the command line."""

@@ -1,0 +1,107 @@
+"""The packed record of `spanjoin.spans`: the chunks of one poll, in two compressed sections.
+
+The first section has the chunks and the groups that the join reads. The second has all other groups, such as the
+per-rank lists, and a worker never decompresses it. An envelope with no chunks is a tick: it only carries the time.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from processors.spans import MAX_TIME_NS, Chunk, Group
+from processors.vocabulary import ALL_NEEDED, needed_names
+from streams.errors import FormatError
+from streams.formats.compression import deflate, inflate, strip_header
+
+MAGIC = b"\xc1SPJ"  # 0xC1 begins no UTF-8 text, so an envelope is never taken for JSON
+VERSION = 1
+MAX_RECORD_BYTES = 8 * 2**20
+MAX_INFLATED_BYTES = 64 * 2**20
+
+
+class _PackedGroup(Struct, array_like=True):
+    """A `Group` with small numbers: rowids and ends as differences, and durations in place of starts."""
+
+    chunk: int
+    name: str
+    domain: str
+    rowid_steps: list[int]
+    end_steps: list[int]
+    durations: list[int]
+    tids: list[int]
+    attrs: bytes
+
+
+class _Front(Struct):
+    chunks: list[Chunk]
+    groups: list[_PackedGroup]
+    foreign_names: list[str]
+    """Names in the second section that the shipper's release has no use for, and a later worker's may."""
+
+
+_sections = msgspec.msgpack.Decoder(tuple[memoryview, memoryview])
+_front = msgspec.msgpack.Decoder(_Front)
+_back = msgspec.msgpack.Decoder(list[_PackedGroup])
+
+
+def is_envelope(data: bytes) -> bool:
+    return data.startswith(MAGIC)
+
+
+def encode(chunks: Sequence[Chunk]) -> bytes:
+    front: list[_PackedGroup] = []
+    back: list[_PackedGroup] = []
+    for index, chunk in enumerate(chunks):
+        needed = needed_names({group.name for group in chunk.groups})
+        for group in chunk.groups:
+            (front if group.name in needed else back).append(_pack(index, group))
+    bare = [replace(chunk, groups=[]) for chunk in chunks]
+    foreign = sorted({group.name for group in back} - ALL_NEEDED)
+    sections = [deflate(msgspec.msgpack.encode(section)) for section in (_Front(bare, front, foreign), back)]
+    return MAGIC + bytes([VERSION]) + msgspec.msgpack.encode(sections)
+
+
+def decode(data: bytes, *, whole: bool = True) -> list[Chunk]:
+    """Return the chunks, or raise `FormatError`. Unless `whole`, they may lack the groups that no metric needs."""
+    if len(data) > MAX_RECORD_BYTES:
+        raise FormatError("too_large", f"it is over {MAX_RECORD_BYTES} bytes")
+    try:
+        first, second = _sections.decode(strip_header(data, MAGIC, VERSION, "an envelope"))
+        front = _front.decode(inflate(first, MAX_INFLATED_BYTES))
+        groups = front.groups
+        if whole or not ALL_NEEDED.isdisjoint(front.foreign_names):
+            groups += _back.decode(inflate(second, MAX_INFLATED_BYTES))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError("corrupt", f"it is no valid envelope: {error}") from error
+    for chunk in front.chunks:
+        times_are_valid = 0 <= chunk.watermark_ns <= MAX_TIME_NS and 0 <= chunk.newest_ns <= MAX_TIME_NS
+        if chunk.groups or not times_are_valid or not 0 <= chunk.after_rowid <= chunk.last_rowid:
+            raise FormatError("corrupt", "a chunk's range or times are impossible")
+    for packed in groups:
+        if not 0 <= packed.chunk < len(front.chunks):
+            raise FormatError("corrupt", "a group belongs to no chunk")
+        front.chunks[packed.chunk].groups.append(_unpack(packed))
+    return front.chunks
+
+
+def _steps(values: list[int]) -> list[int]:
+    return [values[0], *map(sub, values[1:], values)]
+
+
+def _pack(chunk: int, group: Group) -> _PackedGroup:
+    durations = list(map(sub, group.ends_ns, group.starts_ns))
+    rowids, ends = _steps(group.rowids), _steps(group.ends_ns)
+    return _PackedGroup(chunk, group.name, group.domain, rowids, ends, durations, group.tids, group.attrs)
+
+
+def _unpack(packed: _PackedGroup) -> Group:
+    if not 0 < len(packed.rowid_steps) == len(packed.end_steps) == len(packed.durations) == len(packed.tids):
+        raise FormatError("corrupt", f"the columns of {packed.name!r} differ in length")
+    ends = list(accumulate(packed.end_steps))
+    starts = list(map(sub, ends, packed.durations))
+    rowids = list(accumulate(packed.rowid_steps))
+    return Group(packed.name, packed.domain, rowids, starts, ends, packed.tids, packed.attrs)

@@ -1,0 +1,1 @@
+"""Connecting to Kafka, publishing to it and reading it back."""

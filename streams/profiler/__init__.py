@@ -1,0 +1,1 @@
+"""Reading msServiceProfiler's files without disturbing their writer."""

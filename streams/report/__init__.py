@@ -1,0 +1,1 @@
+"""Writers of the files and pages that people read."""

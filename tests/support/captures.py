@@ -1,0 +1,59 @@
+"""The captures with known answers, and the comparison of results with those answers."""
+
+import csv
+import functools
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (DATA / "captures").glob("*.tar.xz"))
+_DURATIONS = ("ttft_ms", "queue_wait_ms", "e2e_ms", "kv_transfer_ms", "decode_queue_wait_ms")
+_COUNTS = ("prompt_tokens", "output_tokens", "preemptions")
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="spanjoin-captures-")
+
+
+@functools.cache
+def capture(name):
+    """The unpacked capture, with `prof/` and `truth.csv`. Tests share it: copy it before changing it."""
+    folder = Path(_scratch().name) / name
+    with tarfile.open(DATA / "captures" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def reference_captures():
+    """The folder of independent checks beside the checkout. The test is skipped where there is none."""
+    folder = ROOT.parent / "shared" / "captures"
+    if not folder.is_dir():
+        pytest.skip(f"the reference captures are not at {folder}")
+    return folder
+
+
+def assert_matches_truth(requests, truth_csv):
+    """Every request of `truth_csv` is among `requests` (dicts) with the right figures, and there are no others."""
+    with truth_csv.open(encoding="utf-8", newline="") as file:
+        truths = list(csv.DictReader(file))
+    simulated = "arrival_ns" in truths[0]
+    key = ("request_id", "host", "arrival_ns") if simulated else ("request_id",)
+    found = {tuple(str(request[field]) for field in key): request for request in requests}
+    assert len(found) == len(requests) == len(truths)
+    for truth in truths:
+        request = found[tuple(truth[field] for field in key)]
+        expected = {"outcome": truth["outcome"]}
+        for field in filter(truth.__contains__, _DURATIONS):
+            # vLLM's own figures start before its first span does.
+            tolerance = 1e-6 if simulated else 10 if field == "queue_wait_ms" else 50
+            expected[field] = pytest.approx(float(truth[field]), abs=tolerance) if truth[field] else None
+        if truth["outcome"] == "completed":
+            expected |= {field: int(truth[field]) for field in _COUNTS}
+        elif not simulated:
+            del expected["e2e_ms"]
+        assert {field: request[field] for field in expected} == expected, request
