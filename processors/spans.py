@@ -93,3 +93,23 @@ class Span(Struct):
     pid: int = 0
     tid: int = 0
     attrs: dict[str, Any] = {}
+
+
+class Fault(Struct, frozen=True):
+    """Why a record, or a part of it, could not be decoded. `reason` is one of a few fixed words."""
+
+    reason: str
+    detail: str
+
+
+class Record(Struct):
+    """One step of the join's input. With no content it is a tick, which only lets time pass.
+
+    `stamp_ms` is the Kafka record's timestamp or, where there is no broker, the time at which it was read.
+    """
+
+    service: str
+    stamp_ms: int
+    chunks: list[Chunk] = []
+    spans: list[Span] = []
+    faults: list[Fault] = []
