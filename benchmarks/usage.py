@@ -1,0 +1,31 @@
+"""What another process costs: its CPU time over all threads, and its memory. Linux only."""
+
+import ctypes
+import os
+import re
+import time
+from pathlib import Path
+
+
+def cpu_s(pid: int) -> float:
+    """CPU time so far, from the process's own clock: /proc counts in steps of 10 ms, too coarse for an idle share."""
+    clock = ctypes.c_int()
+    if failure := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(failure, os.strerror(failure))
+    return time.clock_gettime(clock.value)
+
+
+def resident_mb(pid: int) -> float:
+    return _status_mb(pid, "VmRSS")
+
+
+def peak_mb(pid: int) -> float:
+    """The most memory that the process has had resident."""
+    return _status_mb(pid, "VmHWM")
+
+
+def _status_mb(pid: int, field: str) -> float:
+    found = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    if not found:
+        raise ProcessLookupError(f"process {pid} has ended")
+    return int(found[1]) * 1024 / 1e6
