@@ -1,0 +1,106 @@
+"""The options of every command that talks to Kafka. No option takes a secret, since any user can list arguments."""
+
+import functools
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+
+import click
+
+from streams.errors import UserError
+from streams.kafka.connect import Cluster, Sasl
+from streams.options import Command, Decorator, address, duration, option, together
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MECHANISMS = click.Choice(["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"], case_sensitive=False)
+_SASL_PASSWORD = "SPANJOIN_SASL_PASSWORD"
+_KEY_PASSWORD = "SPANJOIN_TLS_KEY_PASSWORD"
+
+
+def brokers(text: str) -> str:
+    return ",".join(str(address(part)) for part in text.strip().strip(",").split(","))
+
+
+def topic_prefix(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", text.strip()):
+        raise ValueError("a topic's name has only ASCII letters, digits, '.', '_' and '-', and at most 200 of them")
+    return text.strip()
+
+
+def _file_option(flag: str, text: str) -> Decorator:
+    return option(flag, type=_FILE, metavar="FILE", help=text)
+
+
+def kafka_options(required: bool = True) -> Decorator:
+    """Add the options of the connection and the topics, and hand them to the command as `cluster`."""
+    defaults, count = Cluster(), click.IntRange(1, 10_000)
+    options = together(
+        option("--broker", type=brokers, required=required, metavar="HOST:PORT", help="Kafka; several with commas."),
+        option("--topic-prefix", type=topic_prefix, default=defaults.prefix, metavar="NAME", help="Names all topics."),
+        option("--partitions", type=count, default=defaults.partitions, metavar="N", help="Of new topics."),
+        option("--replication-factor", type=count, metavar="N", help="Of new topics. [default: the broker's]"),
+        option("--retention", type=duration, metavar="DURATION", help="Of new topics. [default: the broker's]"),
+        option("--tls", is_flag=True, help="Connect with TLS. The other --tls options imply it."),
+        _file_option("--tls-ca", "The CA that signed the brokers' certificates (PEM). [default: the system's]"),
+        _file_option("--tls-cert", "A client certificate, for mutual TLS (PEM)."),
+        _file_option("--tls-key", f"Its key, unless the same file has it. Any password is read from {_KEY_PASSWORD}."),
+        option("--sasl-username", metavar="NAME", help="Log in with SASL."),
+        option("--sasl-mechanism", type=_MECHANISMS, default="SCRAM-SHA-512"),
+        _file_option("--sasl-password-file", f"Holds the password. Otherwise it is read from {_SASL_PASSWORD}."),
+    )
+
+    def decorate(command: Command) -> Command:
+        @options
+        @functools.wraps(command)
+        def with_cluster(**given: Any) -> Any:
+            cluster = Cluster(
+                given.pop("broker") or "",
+                given.pop("topic_prefix"),
+                _tls(*map(given.pop, ("tls", "tls_ca", "tls_cert", "tls_key"))),
+                _sasl(*map(given.pop, ("sasl_mechanism", "sasl_username", "sasl_password_file"))),
+                given.pop("partitions"),
+                given.pop("replication_factor"),
+                given.pop("retention"),
+            )
+            return command(cluster=cluster, **given)
+
+        return with_cluster
+
+    return decorate
+
+
+def _tls(wanted: bool, ca: Path | None, certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if key and not certificate:
+        raise UserError("--tls-key was given without its certificate; add --tls-cert")
+    if not (wanted or ca or certificate):
+        return None
+    try:
+        context = ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise UserError(f"cannot load a CA certificate from {ca}; give --tls-ca a PEM file") from error
+    if certificate:
+        try:
+            # With no callback, OpenSSL would ask the terminal for a password and hang a service.
+            context.load_cert_chain(certificate, key, password=lambda: os.environ.get(_KEY_PASSWORD, ""))
+        except OSError as error:
+            hint = f"give --tls-cert and --tls-key a matching PEM pair, and set {_KEY_PASSWORD} if the key has one"
+            raise UserError(f"cannot load the client certificate {certificate} with its key; {hint}") from error
+    return context
+
+
+def _sasl(mechanism: str, username: str | None, password_file: Path | None) -> Sasl | None:
+    try:
+        password = (
+            password_file.read_text("utf-8-sig").rstrip("\n") if password_file else os.environ.get(_SASL_PASSWORD)
+        )
+    except UnicodeDecodeError:
+        raise UserError(f"the password file {password_file} is not UTF-8 text; save it as UTF-8") from None
+    if username and password:
+        return Sasl(mechanism, username, password)
+    if username:
+        raise UserError(f"--sasl-username needs a password; set {_SASL_PASSWORD}, or give --sasl-password-file")
+    if password:
+        raise UserError("a SASL password was given without a user; add --sasl-username")
+    return None
