@@ -40,7 +40,7 @@ _REFUSALS = {
 }
 _OUTAGES = {
     "DNS": "the host name is unknown; check --broker",
-    "refused": "the connection was refused; start the broker, or check --broker",
+    "ECONNREFUSED": "the connection was refused; start the broker, or check --broker",
     "Handshake failed": "the TLS handshake broke off; check that this port speaks TLS",
     "Invalid frame": "the answer is not plain Kafka; check the port, and give --tls if it speaks TLS",
     "disconnected": "it closed the connection; if it is running, check whether the port needs --tls or --sasl-username",
