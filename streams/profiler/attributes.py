@@ -1,0 +1,81 @@
+"""A row's attributes as one valid JSON object that holds no prompt."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streams.errors import FormatError
+from streams.formats.records import MAX_NESTING, check_nesting
+
+MAX_ROW_BYTES = 512 * 2**10
+PRIVATE_KEYS = frozenset(
+    {
+        *("text", "textinput", "textoutput", "prompt", "prompts", "prompt_text", "messages"),
+        *("tokens", "token_ids", "prompt_token_ids", "output_token_ids", "input_ids", "output_ids"),
+    }
+)
+# Text with none of these holds no private key, however it is spelt.
+_SUSPECT = (b"\\", b'"text', b'"tokens', b'"prompt', b'"messages', b"_ids")
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+class _AnyObject(Struct, gc=False):
+    """Decoding into it checks the syntax and builds nothing."""
+
+
+_objects = msgspec.json.Decoder(list[_AnyObject])
+
+
+def is_clean(array: bytes, count: int) -> bool:
+    """Whether `array` is surely `count` objects that `clean` would leave as they are. It is the fast path."""
+    if not array.isascii() or any(mark in array for mark in _SUSPECT) or not _is_shallow(array, count):
+        return False
+    try:
+        return len(_objects.decode(array)) == count
+    except msgspec.DecodeError:
+        return False
+
+
+def _is_shallow(array: bytes, count: int) -> bool:
+    if array.count(b"[") + array.count(b"{") - count <= MAX_NESTING:
+        return True
+    brackets = array.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    for _ in range(MAX_NESTING):
+        brackets = brackets.replace(b"[]", b"")
+    return not brackets
+
+
+def clean(text: bytes) -> bytes:
+    """Return the object without its private keys and with null for NaN, or raise `FormatError`."""
+    attrs = parse(text)
+    try:
+        cleaned = msgspec.json.encode(attrs)
+    except UnicodeEncodeError as error:
+        raise FormatError("bad_utf8", "its attributes hold half a character") from error
+    if len(cleaned) > MAX_ROW_BYTES:
+        raise FormatError("too_large", f"its attributes are over {MAX_ROW_BYTES} bytes")
+    return cleaned
+
+
+def parse(text: bytes) -> dict[str, Any]:
+    check_nesting(text)
+    try:
+        attrs = _lenient.decode(text.decode() or "{}")
+    except UnicodeDecodeError as error:
+        raise FormatError("bad_utf8", "its attributes are not UTF-8") from error
+    except ValueError as error:
+        raise FormatError("bad_json", "its attributes are not JSON") from error
+    if not isinstance(attrs, dict):
+        raise FormatError("bad_json", "its attributes are not a JSON object")
+    return attrs
+
+
+def _public(attrs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key.rstrip("=") not in PRIVATE_KEYS}
+
+
+# Unlike msgspec, the standard decoder takes Python's NaN and the raw line breaks that the C++ writer leaves in strings.
+_lenient = json.JSONDecoder(object_hook=_public, strict=False)

@@ -1,0 +1,145 @@
+"""Stored rows, in any of the profiler's four encodings, as groups of one event name."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence, Set
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from processors.rules import MAX_NAME_LENGTH
+from processors.spans import BadRow, Group
+from streams.errors import FormatError
+from streams.profiler import attributes
+from streams.profiler.reader import Columns
+
+_Label = tuple[str, str]
+
+
+class _Message(Struct, gc=False):
+    """What is needed of an `Mstx` message to find its group."""
+
+    name: str = ""
+    domain: str = ""
+    msg: Any = None
+    origin: Raw | UnsetType = msgspec.field(name="from", default=UNSET)
+    to: Raw | UnsetType = UNSET
+
+
+_message = msgspec.json.Decoder(_Message)
+
+
+class Decoded(Struct):
+    """`names` are those of all rows, wanted or not."""
+
+    groups: list[Group] = []
+    bad_rows: list[BadRow] = []
+    names: set[str] = set()
+
+
+def decode(columns: Columns, wanted: Set[str] | None = None) -> Decoded:
+    """Group the rows, or those with a `wanted` name. A row that cannot be decoded spoils no other."""
+    decoded = Decoded()
+    if None in columns.texts:  # such a row is always fetched alone
+        decoded.bad_rows.append(BadRow(columns.rowids[0], "too_large"))
+        return decoded
+    texts = [text or b"" for text in columns.texts]
+    members = _sort_slices(columns, decoded) if columns.labels else _sort_messages(columns, texts, decoded)
+    for (name, domain), indexes in members.items():
+        if len(name) > MAX_NAME_LENGTH or len(domain) > MAX_NAME_LENGTH:
+            decoded.bad_rows += [BadRow(columns.rowids[index], "bad_name") for index in indexes]
+            continue
+        decoded.names.add(name)
+        if wanted is None or name in wanted:
+            group = _group(name, domain, columns, texts, indexes)
+            if not _is_sound(group):
+                sound = _mend(columns, texts, indexes, decoded)
+                if not sound:
+                    continue
+                group = _group(name, domain, columns, texts, sound)
+            decoded.groups.append(group)
+    decoded.bad_rows.sort(key=lambda row: row.rowid)
+    return decoded
+
+
+def _sort_slices(columns: Columns, decoded: Decoded) -> dict[_Label, list[int]]:
+    stored: defaultdict[tuple[bytes, ...], list[int]] = defaultdict(list)
+    for index, label in enumerate(zip(*columns.labels, strict=True)):
+        stored[label].append(index)
+    members = {}
+    for (name, domain), indexes in stored.items():
+        try:
+            members[name.decode(), domain.decode()] = indexes
+        except UnicodeDecodeError:
+            decoded.bad_rows += [BadRow(columns.rowids[index], "bad_utf8") for index in indexes]
+    return members
+
+
+def _sort_messages(columns: Columns, texts: list[bytes], decoded: Decoded) -> dict[_Label, list[int]]:
+    """Find each message's name and domain, and put its attributes in its place in `texts`."""
+    members: defaultdict[_Label, list[int]] = defaultdict(list)
+    for index, text in enumerate(texts):
+        if not text.startswith(b"{"):
+            text = b"{%b}" % text.replace(b"^", b'"').removesuffix(b",")
+        try:
+            message = _read_message(text)
+            name = message.name
+            if isinstance(message.msg, str) and message.msg.startswith("{"):
+                text = message.msg.encode()
+                name = name or _link_name(_read_message(text))
+        except FormatError as error:
+            decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))
+        else:
+            texts[index] = text
+            members[name or _link_name(message), message.domain].append(index)
+    return members
+
+
+def _read_message(text: bytes) -> _Message:
+    try:
+        return _message.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        attrs = attributes.parse(text)
+    try:
+        return _message.decode(msgspec.json.encode(attrs))
+    except UnicodeEncodeError as error:
+        raise FormatError("bad_utf8", "it holds half a character") from error
+    except msgspec.DecodeError as error:
+        raise FormatError("bad_name", "its name or domain is not text") from error
+
+
+def _link_name(message: _Message) -> str:
+    return "" if message.origin is UNSET or message.to is UNSET else "Link"
+
+
+def _group(name: str, domain: str, columns: Columns, texts: list[bytes], indexes: list[int]) -> Group:
+    pick: Callable[[Sequence[Any]], Iterable[Any]] = (
+        itemgetter(*indexes) if len(indexes) > 1 else itemgetter(slice(indexes[0], indexes[0] + 1))
+    )
+    rowids, starts, ends, tids = (list(pick(column)) for column in columns[:4])
+    return Group(name, domain, rowids, starts, ends, tids, b"[%b]" % b",".join(pick(texts)))
+
+
+def _is_sound(group: Group) -> bool:
+    count = len(group.rowids)
+    return (
+        min(group.starts_ns) >= 0
+        and min(group.ends_ns) > 0
+        and len(group.attrs) <= count * attributes.MAX_ROW_BYTES
+        and attributes.is_clean(group.attrs, count)
+    )
+
+
+def _mend(columns: Columns, texts: list[bytes], indexes: list[int], decoded: Decoded) -> list[int]:
+    """Clean the rows one by one, and return those that are not refused."""
+    sound = []
+    for index in indexes:
+        try:
+            if columns.starts_ns[index] < 0 or columns.ends_ns[index] <= 0:
+                raise FormatError("bad_time", "its start or end is no time")
+            texts[index] = attributes.clean(texts[index])
+            sound.append(index)
+        except FormatError as error:
+            decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))
+    return sound

@@ -1,0 +1,164 @@
+"""One followed file: which sources it holds, and what state its writer is in."""
+
+import logging
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from processors.spans import Source
+from streams.profiler import reader
+from streams.profiler.database import STUCK_AFTER_S, BusyError, Database, Look
+from streams.profiler.decode import Decoded
+from streams.profiler.discovery import HOW_TO_READ
+from streams.profiler.reader import Extent, Survey
+from streams.profiler.tail import Allowance, Start, Tail, find_start
+
+log = logging.getLogger(__name__)
+
+_FILE_NAME = re.compile(r"ms_service_(.+)-\d+\.db")
+_USEFUL_META = (
+    *("ppid", "Role", "msRole", "dpRankId", "isMaster", "rankHostIp"),
+    *("npuBlockNum", "allocatableBlockNum", "reservedBlockNum"),
+)
+_WAL_SETTLES_S = 2.0  # a commit becomes visible a little after its pages have reached the WAL
+
+
+class Selection(NamedTuple):
+    """Which rows to read. A cursor, by `cursor_key`, is the last rowid that was already read."""
+
+    since_ns: int | None
+    cursors: Mapping[str, int]
+    keep_all: bool
+
+
+class ProfilerFile:
+    """Times are those of `time.monotonic`."""
+
+    def __init__(self, path: Path, relative_name: str, selection: Selection) -> None:
+        self.path = path
+        self.relative_name = relative_name
+        self.tails: dict[str, Tail] = {}
+        self.found_at = self.written_at = time.monotonic()
+        self.checked_at: float | None = None
+        """When the last refresh knew of every committed row; None if the writer was in its way."""
+        self.look: Look | None = None
+        """The state of the file when it was last surveyed."""
+        self.openings = 0
+        self.stuck = self.gone = False
+        self.problem: str | None = None
+        self._database = Database(path)
+        self._selection = selection
+        self._failed: tuple[Look | None, float] = (None, 0.0)
+
+    def cursor_key(self, table: str, digest: str) -> str:
+        return f"{self.relative_name}/{table}/{digest}"
+
+    def refresh(self) -> None:
+        """Find out what has been committed. A table that was replaced or deleted leaves `tails`."""
+        now, look = time.monotonic(), None
+        self.checked_at = None
+        try:
+            look = self._database.look()
+            if self.problem and look == self._failed[0] and now < self._failed[1] + STUCK_AFTER_S:
+                return
+            if self._may_have_changed(look, now):
+                look = self._survey()
+            self._set_stuck(self._database.is_stuck(look))
+            self.checked_at = None if self.stuck else time.monotonic()
+        except BusyError:
+            self.stuck = False
+        except (FileNotFoundError, NotADirectoryError):
+            self.gone, self.stuck, self.tails = True, False, {}
+        except (OSError, sqlite3.Error) as error:
+            self._fail(error, look)
+        self._drop_spent_copy()
+
+    def read(self, tail: Tail, allowance: Allowance) -> Decoded:
+        """The tail's next rows; none if they cannot be read just now."""
+        assert self.look
+        try:
+            return tail.read(self._database, self.look.file.inode, allowance)
+        except BusyError:
+            pass
+        except (FileNotFoundError, NotADirectoryError):
+            self.refresh()
+        except (OSError, sqlite3.Error) as error:
+            self._fail(error, self.look)
+        finally:
+            self._drop_spent_copy()
+        return Decoded()
+
+    def _may_have_changed(self, look: Look, now: float) -> bool:
+        if self.look is None or self.problem:
+            return True
+        if self._database.is_stuck(look):
+            return look.commit != self.look.commit
+        return look != self.look or (look.in_wal_mode and now < self.written_at + _WAL_SETTLES_S)
+
+    def _survey(self) -> Look:
+        (survey, starts), look = self._database.read(self._query)
+        if self.look is None:
+            self.written_at = time.monotonic() - look.age_s
+        elif look.commit != self.look.commit:
+            self.written_at = time.monotonic()
+        meta = {name: survey.meta[name] for name in _USEFUL_META if name in survey.meta}
+        tails = {}
+        for extent in survey.extents:
+            key = self.cursor_key(extent.table.name, extent.digest)
+            tail = self.tails.get(key) or Tail(self._source(survey, extent), extent, starts[key], self._keep_all)
+            tail.source = replace(tail.source, meta=meta)
+            tail.last_rowid = max(tail.rowid, extent.last_rowid)
+            tails[key] = tail
+        self.tails, self.look, self.openings, self.problem = tails, look, survey.openings, None
+        return look
+
+    @property
+    def _keep_all(self) -> bool:
+        return self._selection.keep_all
+
+    def _query(self, connection: sqlite3.Connection) -> tuple[Survey, dict[str, Start]]:
+        survey = reader.survey(connection)
+        start_of = partial(find_start, connection, since_ns=self._selection.since_ns)
+        keys = {self.cursor_key(extent.table.name, extent.digest): extent for extent in survey.extents}
+        new = keys.keys() - self.tails.keys()
+        return survey, {key: start_of(keys[key], self._selection.cursors.get(key)) for key in new}
+
+    def _source(self, survey: Survey, extent: Extent) -> Source:
+        name = printable(self.path.name)
+        named = _FILE_NAME.fullmatch(name)
+        host = survey.meta.get("hostname") or (named[1] if named else "unknown")
+        return Source(host, name, extent.table.name, extent.digest, extent.pid)
+
+    def _set_stuck(self, stuck: bool) -> None:
+        if stuck and not self.stuck:
+            log.warning(
+                "the writer of %s is stuck or was killed; if its process still runs, switch profiling off and on,"
+                " and let no other program open the live file",
+                self.path,
+            )
+        self.stuck = stuck
+
+    def _fail(self, error: OSError | sqlite3.Error, look: Look | None) -> None:
+        if isinstance(error, sqlite3.Error):
+            self.problem = f"{self.path} is no sound profiler database ({error}); use the profiler's ms_service_*.db"
+        elif isinstance(error, PermissionError):
+            self.problem = f"cannot read {self.path}: {error.strerror}; {HOW_TO_READ}"
+        else:
+            self.problem = f"cannot read {self.path}: {error.strerror}; check its disk, and the free space in TMPDIR"
+        self._failed = (look, time.monotonic())
+
+    def _drop_spent_copy(self) -> None:
+        if self.problem or not any(tail.unread for tail in self.tails.values()):
+            self._database.drop_copy()
+
+
+def printable(name: str) -> str:
+    """A file's name as valid text, whatever bytes it is made of."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,0 +1,196 @@
+"""Following every profiler file under a directory, merged in event time."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from processors.spans import SECOND, Chunk, SourceState
+from streams.errors import ThrottledLog, UserError
+from streams.profiler.database import STUCK_AFTER_S
+from streams.profiler.decode import Decoded
+from streams.profiler.discovery import HOW_TO_ENABLE, Finder, Rota
+from streams.profiler.files import ProfilerFile, Selection, printable
+from streams.profiler.ledger import Entry, Ledger
+from streams.profiler.tail import LATENESS_NS, Allowance
+
+log = logging.getLogger(__name__)
+
+POLL_INTERVAL_S = LATENESS_NS / SECOND + 0.01
+"""Just over the lateness, so that the watermark passes a row at the poll after the one that read it."""
+
+HEARTBEAT_INTERVAL_S = 1.0
+_RECORD_ROWS = 10_000
+_RECORD_TEXT_BYTES = 700 * 2**10  # under a broker's default limit of 1 MB, even if it hardly compresses
+_ROWS_AHEAD = 100_000  # of all files together; the join holds what lies beyond the slowest file
+_FILTERED_STRIDE = 4
+
+
+class Follower:
+    """Reads a profiler directory, or one file, a record's worth at a time.
+
+    With `to_end`, it reads the rows that are there at first, closes every source, and is then `finished`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        since_ns: int | None = None,
+        cursors: Mapping[str, int] | None = None,
+        keep_all: bool = True,
+        to_end: bool = False,
+    ) -> None:
+        self.path = path
+        self.behind = False
+        """Whether to poll again at once."""
+        self.finished = False
+        self.files: dict[Path, ProfilerFile] = {}
+        self.rows_read = 0
+        self.refused: Counter[str] = Counter()
+        self._finder = Finder(path)
+        self._selection = Selection(since_ns, dict(cursors or {}), keep_all)
+        self._to_end = to_end
+        self._ledger = Ledger(to_end)
+        self._active: list[ProfilerFile] = []
+        self._resting: Rota[ProfilerFile] = Rota()
+        self._reported: set[Path] = set()
+        self._bad_rows = ThrottledLog(log)
+        self._sent_at = -HEARTBEAT_INTERVAL_S
+        self._discover()
+        if not self.files:
+            if to_end:
+                raise UserError(f"there are no profiler files (ms_service_*.db) under {path}; {HOW_TO_ENABLE}")
+            log.info("waiting for profiler files under %s; %s", path, HOW_TO_ENABLE)
+
+    @property
+    def rows_unread(self) -> int:
+        return sum(entry.tail.unread for entry in self._ledger.backlog())
+
+    @property
+    def lag_s(self) -> float:
+        """How long ago, at most, the oldest unread row was written."""
+        return self._ledger.lag_s()
+
+    def cursors(self) -> dict[str, int]:
+        """The position after the last poll, for a later `Follower` to go on from."""
+        unsurveyed = {file.relative_name for file in self.files.values() if file.look is None}
+        kept = {key: rowid for key, rowid in self._selection.cursors.items() if key.rsplit("/", 2)[0] in unsurveyed}
+        return kept | {key: tail.rowid for file in self.files.values() for key, tail in file.tails.items()}
+
+    def poll(self) -> list[Chunk]:
+        """The next record's chunks: one for every source that is not closed, or none if nothing is due."""
+        self.behind = False
+        self.refresh()
+        if self.finished or any(map(self._is_awaited, self._active)):
+            return []
+        read = self._read()
+        awaited = self._ledger.has_rows_beyond_watermark()
+        chunks = self._ledger.account(read, filtered=not self._selection.keep_all)
+        closes = any(chunk.state is SourceState.CLOSED for chunk in chunks)
+        self.behind = bool(closes or (read and self._ledger.backlog()))
+        if self._to_end and self._ledger.is_empty:
+            self._finish()
+        now = time.monotonic()
+        if not (read or closes or awaited or now - self._sent_at >= HEARTBEAT_INTERVAL_S - POLL_INTERVAL_S / 2):
+            return []
+        self._sent_at = now
+        return chunks
+
+    def refresh(self) -> None:
+        """Look for new files and rows without reading them, which keeps `rows_unread` and `lag_s` true."""
+        if self._to_end:
+            due = [file for file in self._active if file.look is None and not file.problem]
+        else:
+            self._discover()
+            due = self._active + self._resting.take()
+        self._active = []
+        for file in due:
+            file.refresh()
+            self._ledger.enter(file)
+            self._report(file)
+            if file.gone:
+                del self.files[file.path]
+                self._reported.discard(file.path)
+            elif self._to_end or self._ledger.is_watching(file) or self._is_awaited(file):
+                self._active.append(file)
+            else:
+                self._resting.add(file)
+
+    def _discover(self) -> None:
+        for path in self._finder.scan():
+            if path not in self.files:
+                name = printable(path.name if path == self.path else str(path.relative_to(self.path)))
+                self.files[path] = ProfilerFile(path, name, self._selection)
+                self._active.append(self.files[path])
+
+    def _is_awaited(self, file: ProfilerFile) -> bool:
+        """A file that could not be surveyed yet may hold the oldest rows of all."""
+        patient = self._to_end or time.monotonic() < file.found_at + STUCK_AFTER_S + 1
+        return file.look is None and not file.problem and not file.gone and patient
+
+    def _report(self, file: ProfilerFile) -> None:
+        if not file.problem or file.path in self._reported:
+            return
+        if file.path == self.path:
+            raise UserError(file.problem)
+        if not self._to_end:
+            self._reported.add(file.path)
+            log.warning("%s", file.problem)
+
+    def _finish(self) -> None:
+        self.finished, self.behind = True, False
+        self._bad_rows.flush()
+        problems = [file.problem for file in self.files.values() if file.problem]
+        if problems and not any(file.tails for file in self.files.values()):
+            raise UserError(problems[0])
+        for problem in problems:
+            log.warning("%s", problem)
+
+    def _read(self) -> dict[Entry, Decoded]:
+        """Read the sources that are furthest back, until the record is full."""
+        backlog = sorted(self._ledger.backlog(), key=lambda entry: entry.tail.watermark_ns)
+        stride = 1 if self._selection.keep_all else _FILTERED_STRIDE
+        share = max(250, _ROWS_AHEAD // max(1, len(backlog)))
+        rows, text_bytes = _RECORD_ROWS, _RECORD_TEXT_BYTES
+        slowest_ns: float = float("inf")
+        read: dict[Entry, Decoded] = {}
+        for entry in backlog[: self._ledger.MAX_OPEN]:
+            tail, before = entry.tail, entry.tail.rowid
+            if tail.watermark_ns > slowest_ns or rows < _RECORD_ROWS / 8 or text_bytes < _RECORD_TEXT_BYTES / 8:
+                break
+            if not entry.is_interrupted:
+                decoded = entry.file.read(tail, Allowance(min(rows, share) * stride, text_bytes, is_first=not read))
+                if tail.rowid > before:
+                    read[entry] = decoded
+                    self.rows_read += tail.rowid - before
+                    self._refuse(entry.file, decoded)
+                    rows -= len(decoded.bad_rows) + sum(len(group.rowids) for group in decoded.groups)
+                    text_bytes -= sum(len(group.attrs) + len(group.name) for group in decoded.groups)
+            if tail.unread:
+                slowest_ns = min(slowest_ns, tail.watermark_ns)
+        return read
+
+    def _refuse(self, file: ProfilerFile, decoded: Decoded) -> None:
+        for row in decoded.bad_rows:
+            self.refused[row.reason] += 1
+            self._bad_rows.warning(row.reason, "passed over row %d of %s: %s", row.rowid, file.path, row.reason)
+
+
+def read_to_end(
+    path: Path,
+    *,
+    since_ns: int | None = None,
+    keep_all: bool = True,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Iterator[list[Chunk]]:
+    """The chunks of a finished capture. The last list closes the sources. `on_progress` gets rows done and in all."""
+    follower = Follower(path, since_ns=since_ns, keep_all=keep_all, to_end=True)
+    while not follower.finished:
+        if chunks := follower.poll():
+            yield chunks
+            if on_progress:
+                on_progress(follower.rows_read, follower.rows_read + follower.rows_unread)
+        if not follower.behind and not follower.finished:
+            time.sleep(POLL_INTERVAL_S)

@@ -1,0 +1,184 @@
+"""The SQL that reads a profiler file. A query must fit between two commits, so all decoding is left for later."""
+
+import hashlib
+import sqlite3
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+import msgspec
+
+from processors.rules import MAX_NAME_LENGTH
+from processors.spans import SECOND
+
+MAX_STORED_ROW_BYTES = 8 * 2**20
+_SEPARATOR = b"\x1e"  # valid JSON holds no control character
+_SAMPLE_ROWS = 32
+_integers = msgspec.json.Decoder(list[int])
+
+
+class Table(NamedTuple):
+    """Where a table of spans keeps what. `Mstx` has no labels: its names and domains are inside the text."""
+
+    name: str
+    start: str
+    end: str
+    text: str
+    labels: tuple[str, ...]
+
+
+SLICE = Table("slice", "timestamp", "end_time", "args", ("name", "cat"))
+MSTX = Table("Mstx", "timestamp", "endTimestamp", "message", ())
+
+
+class Extent(NamedTuple):
+    """Which rows a table holds. `digest` and `pid` come from its first row."""
+
+    table: Table
+    digest: str
+    pid: int
+    last_rowid: int
+
+
+class Survey(NamedTuple):
+    """`openings` counts the times that profiling was switched on, as each appends the host's name to `Meta`."""
+
+    extents: list[Extent]
+    meta: dict[str, str]
+    openings: int
+
+
+class Columns(NamedTuple):
+    """Rows as stored. A time that is no integer is -1, and a text too large to read is None."""
+
+    rowids: Sequence[int]
+    starts_ns: Sequence[int]
+    ends_ns: Sequence[int]
+    tids: Sequence[int]
+    texts: Sequence[bytes | None]
+    labels: Sequence[Sequence[bytes]]
+
+
+class TooLargeError(Exception):
+    """The rows asked for hold more text than was allowed."""
+
+
+def survey(connection: Connection) -> Survey:
+    names = {name.decode(errors="replace") for (name,) in connection.execute("SELECT name || '' FROM sqlite_master")}
+    if names and names.isdisjoint({SLICE.name, MSTX.name, "Meta", "process", "thread", "counter", "flow"}):
+        raise sqlite3.DatabaseError("it has no table 'slice' or 'Mstx'")
+    extents = [extent for table in (SLICE, MSTX) if table.name in names and (extent := _extent(connection, table))]
+    entries = _meta(connection) if "Meta" in names else []
+    return Survey(extents, dict(entries), sum(name == "hostname" for name, _ in entries))
+
+
+def _extent(connection: Connection, table: Table) -> Extent | None:
+    row = connection.execute(
+        f"SELECT (SELECT max(rowid) FROM {table.name}), pid, tid, {table.start}, {table.end},"
+        f" substr(CAST({table.text} AS BLOB), 1, 256) FROM {table.name} WHERE rowid > 0 ORDER BY rowid LIMIT 1"
+    ).fetchone()
+    if row is None:
+        return None
+    digest = hashlib.blake2b(repr(row[1:]).encode(), digest_size=8).hexdigest()
+    return Extent(table, digest, row[1] if isinstance(row[1], int) else 0, row[0])
+
+
+def _meta(connection: Connection) -> list[tuple[str, str]]:
+    rows = connection.execute(
+        "SELECT name || '', value || '' FROM Meta WHERE max(length(name), length(value)) <= ? ORDER BY rowid",
+        (MAX_NAME_LENGTH,),
+    )
+    return [(name.decode(errors="replace"), value.decode(errors="replace")) for name, value in rows]
+
+
+def ends_up_to(connection: Connection, table: Table, rowid: int, after: int = 0) -> list[int]:
+    """The end times of the last few rows in `after < rowid' <= rowid`, oldest first."""
+    return _ends(connection, table, f"rowid > {after} AND rowid <= {rowid} ORDER BY rowid DESC")[::-1]
+
+
+def ends_after(connection: Connection, table: Table, rowid: int) -> list[int]:
+    """The end times of the next few rows."""
+    return _ends(connection, table, f"rowid > {rowid} ORDER BY rowid")
+
+
+def _ends(connection: Connection, table: Table, which: str) -> list[int]:
+    rows = connection.execute(f"SELECT {table.end} FROM {table.name} WHERE {which} LIMIT {_SAMPLE_ROWS}")
+    return [end for (end,) in rows if isinstance(end, int) and end > 0]
+
+
+def rowid_before(connection: Connection, extent: Extent, since_ns: int) -> int:
+    """The rowid up to which all rows ended before `since_ns`. Rows are nearly in order, so few are read."""
+    table = extent.table
+
+    def is_near(rowid: int) -> bool:
+        ends = sorted(ends_after(connection, table, rowid))
+        return not ends or ends[len(ends) // 2] >= since_ns - SECOND
+
+    near = bisect_left(range(extent.last_rowid), True, key=is_near) - _SAMPLE_ROWS
+    first = connection.execute(
+        f"SELECT rowid FROM {table.name} WHERE rowid > ? AND {table.end} >= ? ORDER BY rowid LIMIT 1",
+        (max(near, 0), min(max(since_ns, 0), 2**63 - 1)),
+    ).fetchone()
+    return min(int(first[0]) - 1, extent.last_rowid) if first else extent.last_rowid
+
+
+def next_rowid(connection: Connection, table: Table, after: int) -> int:
+    (rowid,) = connection.execute(f"SELECT min(rowid) FROM {table.name} WHERE rowid > ?", (after,)).fetchone()
+    return int(rowid or after + 1)
+
+
+def names_in(connection: Connection, first: int, last: int) -> set[str]:
+    rows = connection.execute("SELECT DISTINCT name || '' FROM slice WHERE rowid BETWEEN ? AND ?", (first, last))
+    return {name.decode(errors="replace") for (name,) in rows if name}
+
+
+def fetch(
+    connection: Connection, table: Table, first: int, last: int, names: Collection[str] | None, max_bytes: int
+) -> Columns:
+    """The rows from `first` to `last`; with `names`, and where SQL can tell, only those so named.
+
+    Raises `TooLargeError` if there are several and a column of theirs is over `max_bytes`.
+    """
+    rows = f"FROM {table.name} WHERE rowid BETWEEN {first} AND {last}"
+    wanted = list(names or ()) if table.labels else []
+    if wanted:
+        rows += f" AND name IN ({','.join('?' * len(wanted))})"
+    usual = connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_STORED_ROW_BYTES if first == last else max_bytes)
+    try:
+        return _by_column(connection, table, rows, wanted) or _by_row(connection, table, rows, wanted)
+    except sqlite3.DataError as error:
+        if first < last:
+            raise TooLargeError from error
+        return Columns([first], [0], [1], [0], [None], [[b""] for _ in table.labels])
+    finally:
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
+
+
+def _by_column(connection: Connection, table: Table, rows: str, wanted: list[str]) -> Columns | None:
+    """One string for each column, which takes half the time of a tuple for each row. None if a value is irregular."""
+    numbers = [f"group_concat({column})" for column in ("rowid", table.start, table.end, "tid")]
+    texts = [f"group_concat({column}, '{_SEPARATOR.decode()}')" for column in (table.text, *table.labels)]
+    joined = connection.execute(f"SELECT {', '.join(numbers + texts)} {rows}", wanted).fetchone()
+    if None in joined:
+        return None
+    try:
+        rowids, starts, ends, tids = (_integers.decode(b"[%b]" % column) for column in joined[:4])
+    except msgspec.DecodeError:
+        return None
+    text, *labels = (column.split(_SEPARATOR) for column in joined[4:])
+    if any(len(column) != len(rowids) for column in (starts, ends, tids, text, *labels)):
+        return None
+    return Columns(rowids, starts, ends, tids, text, labels)
+
+
+def _by_row(connection: Connection, table: Table, rows: str, wanted: list[str]) -> Columns:
+    numbers = [
+        f"CASE typeof({column}) WHEN 'integer' THEN {column} ELSE {otherwise} END"
+        for column, otherwise in ((table.start, -1), (table.end, -1), ("tid", 0))
+    ]
+    texts = [f"ifnull({column} || '', '')" for column in (table.text, *table.labels)]
+    found = connection.execute(f"SELECT rowid, {', '.join(numbers + texts)} {rows}", wanted).fetchall()
+    columns: list[Sequence[Any]] = list(zip(*found, strict=True)) or [()] * (4 + len(texts))
+    rowids, starts, ends, tids, text, *labels = columns
+    return Columns(rowids, starts, ends, tids, text, labels)

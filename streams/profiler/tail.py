@@ -1,0 +1,120 @@
+"""One source: how far it has been read, and the reading of its next rows."""
+
+from functools import partial
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from processors.frontier import Frontier
+from processors.spans import MILLISECOND, Source
+from processors.vocabulary import needed_names
+from streams.profiler import reader
+from streams.profiler.database import BusyError, Database
+from streams.profiler.decode import Decoded, decode
+from streams.profiler.reader import Columns, Extent, TooLargeError
+
+LATENESS_NS = 150 * MILLISECOND
+"""How much older than a row already written a further row may be. Threads were seen to differ by 54 ms."""
+
+_NAME_SAMPLE_ROWS = 2000
+
+
+class Allowance(NamedTuple):
+    """How much one read may take. Only the first read of a record may take a single row of any size."""
+
+    rows: int
+    text_bytes: int
+    is_first: bool
+
+
+class Start(NamedTuple):
+    """Where reading begins, with the end times of the rows on either side."""
+
+    rowid: int
+    ends_before: list[int]
+    ends_after: list[int]
+
+
+class _Fetched(NamedTuple):
+    columns: Columns
+    last_rowid: int
+    last_ends: list[int]
+    names: set[str]
+
+
+def find_start(connection: Connection, extent: Extent, cursor: int | None, since_ns: int | None) -> Start:
+    if cursor is not None:
+        rowid = min(cursor, extent.last_rowid)
+    else:
+        rowid = 0 if since_ns is None else reader.rowid_before(connection, extent, since_ns)
+    table = extent.table
+    return Start(rowid, reader.ends_up_to(connection, table, rowid), reader.ends_after(connection, table, rowid))
+
+
+class Tail:
+    def __init__(self, source: Source, extent: Extent, start: Start, keep_all: bool) -> None:
+        self.source = source
+        self.table = extent.table
+        self.rowid = start.rowid
+        self.last_rowid = extent.last_rowid
+        self.frontier = Frontier()
+        self.frontier.advance(start.ends_before)
+        self.watermark_ns = max(0, min(start.ends_after, default=self.frontier.newest_ns) - LATENESS_NS)
+        self._keep_all = keep_all
+        self._names: set[str] = set()
+        self._rows_read = 0
+        self._row_bytes = 200.0
+        self._longest_read = 2**31
+
+    @property
+    def unread(self) -> int:
+        return self.last_rowid - self.rowid
+
+    def read(self, database: Database, inode: int, allowance: Allowance) -> Decoded:
+        """Read on, as far as `allowance` lets it. Raises what `Database.read` raises."""
+        try:
+            fetched, look = database.read(partial(self._fetch, allowance=allowance))
+        except BusyError:
+            self._longest_read = max(100, min(self._longest_read, allowance.rows) // 2)  # to fit between commits
+            raise
+        if look.file.inode != inode:
+            raise BusyError
+        if fetched is None:
+            return Decoded()
+        self._names |= fetched.names
+        decoded = decode(fetched.columns, self._wanted(self._names))
+        self._names |= decoded.names if len(self._names) < 1000 else set()
+        count = fetched.last_rowid - self.rowid
+        self._row_bytes = max(1.0, sum(map(len, filter(None, fetched.columns.texts))) / count)
+        self._longest_read += self._longest_read // 8 if self._longest_read < allowance.rows else 0
+        self._rows_read += count
+        self.rowid = fetched.last_rowid
+        self.frontier.advance(fetched.last_ends)
+        self.watermark_ns = max(0, self.frontier.newest_ns - LATENESS_NS)
+        return decoded
+
+    def _wanted(self, emitted: set[str]) -> frozenset[str] | None:
+        return None if self._keep_all else needed_names(emitted)
+
+    def _fetch(self, connection: Connection, allowance: Allowance) -> _Fetched | None:
+        first = min(reader.next_rowid(connection, self.table, self.rowid), self.last_rowid)
+        fitting = int(0.8 * allowance.text_bytes / self._row_bytes)
+        count = max(1, min(allowance.rows, self._longest_read, fitting, self.last_rowid - first + 1))
+        names: set[str] = set()
+        if not self._keep_all and self.table.labels and self._rows_read < _NAME_SAMPLE_ROWS:
+            # Which names are needed depends on others, which the filter would hide.
+            names = reader.names_in(connection, first, first + min(count, _NAME_SAMPLE_ROWS) - 1)
+        wanted = self._wanted(self._names | names)
+        while True:
+            last = first + count - 1
+            try:
+                columns = reader.fetch(connection, self.table, first, last, wanted, allowance.text_bytes)
+            except TooLargeError:
+                count = max(1, count // 4)
+                continue
+            if (
+                count == 1
+                and not allowance.is_first
+                and len(b"".join(filter(None, columns.texts))) > allowance.text_bytes
+            ):
+                return None
+            return _Fetched(columns, last, reader.ends_up_to(connection, self.table, last, self.rowid), names)
