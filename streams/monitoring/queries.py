@@ -1,0 +1,70 @@
+"""PromQL for the dashboards, limited to the services that are chosen there."""
+
+from typing import NamedTuple
+
+from processors import metrics
+from processors.metrics import Metric
+from streams.monitoring.panels import Query
+from streams.monitoring.recording import ERROR_BUDGET, Counter, miss_ratio, select
+
+_WINDOW = "[$__rate_interval]"
+
+
+class Scope(NamedTuple):
+    """Builds queries with a label matcher. `by` names the labels that are kept, which also make the legend."""
+
+    matcher: str
+
+    def rate(self, metric: Metric, *by: str, where: str = "") -> Query:
+        name = Counter(metric).merged if metric in metrics.JOIN_METRICS else metric.name
+        return Query(self._summed_rate(name, by, where), _legend(by))
+
+    def gauge(self, metric: Metric, aggregate: str, *by: str) -> Query:
+        series = select(metric.name, self.matcher)
+        if aggregate == "sum":
+            # A worker that has vanished lingers in Prometheus beside its successor.
+            series = f"max by ({', '.join(metric.labels)}) ({series})"
+        return Query(f"{aggregate} by ({', '.join(by)}) ({series})", _legend(by))
+
+    def distribution(self, metric: Metric, *by: str) -> Query:
+        """Read from the exported buckets, since recorded series have no exemplars."""
+        return Query(self._summed_rate(f"{metric.name}_bucket", (*by, "le")), "{{le}}")
+
+    def percentile(self, metric: Metric, percent: int, *by: str) -> Query:
+        expr = f"histogram_quantile({percent / 100}, {self.distribution(metric, *by).expr})"
+        return Query(expr, _legend(by) or f"p{percent}")
+
+    def percentiles(self, metric: Metric) -> list[Query]:
+        return [self.percentile(metric, percent) for percent in (50, 90, 99)]
+
+    def mean(self, metric: Metric, *by: str) -> Query:
+        total, count = (self._summed_rate(f"{metric.name}_{part}", by) for part in ("sum", "count"))
+        return Query(f"{total} / {count}", _legend(by))
+
+    def met(self, *by: str, where: str = "") -> Query:
+        """The share of requests that meet their objective."""
+        good = self.rate(metrics.JUDGED, *by, where=", ".join(filter(None, (where, 'result="good"'))))
+        return good._replace(expr=f"{good.expr} / {self.rate(metrics.JUDGED, *by, where=where).expr}")
+
+    def burn_rate(self, window: str, *by: str, where: str = "") -> Query:
+        misses = select(miss_ratio(window), self.matcher, where)
+        return Query(f"{misses} / on (service) group_left () {ERROR_BUDGET}", _legend(by))
+
+    def coverage(self) -> Query:
+        measured, unmeasured = (self.rate(metric, "service") for metric in (metrics.MEASURED, metrics.UNMEASURED))
+        return measured._replace(expr=f"{measured.expr} / ({measured.expr} + {unmeasured.expr})")
+
+    def _summed_rate(self, name: str, by: tuple[str, ...], where: str = "") -> str:
+        return f"sum by ({', '.join(by)}) (rate({select(name, self.matcher, where)}{_WINDOW}))"
+
+
+def named(legend: str, query: Query) -> Query:
+    return query._replace(legend=legend)
+
+
+def with_exemplars(query: Query) -> Query:
+    return query._replace(exemplars=True)
+
+
+def _legend(labels: tuple[str, ...]) -> str:
+    return " ".join(f"{{{{{label}}}}}" for label in labels)

@@ -1,0 +1,182 @@
+"""Each alert fires when it should, and nothing harmless raises one about the traffic: `promtool test rules`."""
+
+import pytest
+
+from processors.metrics import STARTED
+from processors.objectives import Objectives
+from processors.rules import Rules
+from streams.monitoring.alerts import ALERTS
+from streams.monitoring.recording import ERROR_BUDGET, Counter
+from tests.support.timeline import Phase, check, ever_fired, firing, history, quiet, returns
+
+HOST = {"host": "node-a"}
+TTFT, GOODPUT = {"objective": "ttft"}, {"objective": "goodput"}
+DISASTER = Phase(
+    0, late=1, slow=1, aborted=0.5, expired=0.5, preempted=1, queue_wait_s=60, kv_usage=1, silence_s=300, rate=100
+)
+
+FAULTS = [
+    ("LlmEngineStalled", Phase(1, silence_s=25), "node-a has held requests for 25s without producing a token", HOST),
+    ("LlmTtftFastBurn", Phase(3, late=0.2), "20% of requests miss the TTFT objective", TTFT),
+    ("LlmTtftSlowBurn", Phase(32, late=0.02), "2% of requests miss the TTFT objective", TTFT),
+    ("LlmGoodputFastBurn", Phase(3, slow=0.2), "20% of requests miss the goodput objective", GOODPUT),
+    ("LlmGoodputSlowBurn", Phase(32, slow=0.02), "2% of requests miss the goodput objective", GOODPUT),
+    ("LlmQueueWaitHigh", Phase(6, queue_wait_s=1.5), "the mean queue wait is 1.5s", {}),
+    ("LlmKvCacheNearlyFull", Phase(6, kv_usage=0.97), "the KV cache of node-a is 97% full", HOST | {"dp_rank": "0"}),
+    ("LlmPreemptionStorm", Phase(3, preempted=0.5), "preemptions amount to 50% of requests", {}),
+    ("LlmAbortSurge", Phase(3, aborted=0.3), "30% of requests are aborted", {}),
+    ("LlmExpirySurge", Phase(3, expired=0.1), "10% of requests expire", {}),
+    ("SpanjoinCoverageLow", Phase(6, unmeasured=0.4), "only 60% of requests are measured in full", {}),
+    ("SpanjoinCoverageLow", Phase(6, rate=0, unknown_spans=100), "only 0% of requests are measured in full", {}),
+    ("SpanjoinSourceSilent", Phase(3, source="silent"), "3 silent sources on node-a", HOST),
+    ("SpanjoinSourceSilent", Phase(3, unheard_s=100), "3 silent sources on node-a", HOST),
+    ("SpanjoinProfilerWriterStuck", Phase(2, source="stuck"), "3 stuck profiler writers on node-a", HOST),
+    ("SpanjoinPipelineLagging", Phase(6, delay_s=90), "the figures of node-a are 1m 30s behind", HOST),
+    *(
+        (
+            "SpanjoinProfilerDiskFilling",
+            phase,
+            f"{free} of the profiler's disk is free at node-a",
+            {"instance": "node-a"},
+        )
+        for phase, free in (
+            (Phase(6, disk_free=0.05), "5%"),
+            (Phase(6, disk_free=0.4, disk_used_per_hour=0.2), "38%"),
+            (Phase(6, paused=1), "80%"),
+        )
+    ),
+]
+
+HARMLESS = {
+    "a worker restarts": [Phase(6), Phase(1, worker=None), Phase(12)],
+    "a worker restarts into a bad past": [Phase(6), DISASTER.but(minutes=10, worker=None), Phase(12)],
+    "the server restarts": [
+        Phase(6),
+        Phase(3, rate=0, source="closed", delay_s=180, span_age_s=180),
+        Phase(12),
+    ],
+    "a partition moves away and back": [
+        Phase(6, late=0.005),
+        Phase(1 / 6, worker=None),
+        Phase(2, worker="b", late=0.005),
+        Phase(1 / 6, worker=None),
+        Phase(12, late=0.005),
+    ],
+    "a healthy backlog is drained": [
+        Phase(6),
+        *(Phase(1, rate=0, source="silent", delay_s=60 * n, span_age_s=60 * n) for n in range(1, 11)),
+        Phase(1, rate=100, source="behind", delay_s=300, span_age_s=300),
+        Phase(12),
+    ],
+    "a bad backlog is drained": [
+        Phase(6),
+        DISASTER.but(minutes=8, source="behind", delay_s=600, span_age_s=600),
+        Phase(12),
+    ],
+    "a bad backlog is drained between two scrapes": [
+        Phase(6),
+        Phase(1, rate=0, delay_s=600, span_age_s=600),
+        DISASTER.but(minutes=1 / 6, rate=1000, silence_s=0),
+        Phase(12),
+    ],
+    "a first start on old captures": [
+        DISASTER.but(minutes=8, source="behind", delay_s=86_400, span_age_s=86_400),
+        Phase(12, rate=0, kv_usage=1, span_age_s=86_400),
+    ],
+    "a first start on a capture that ends with requests open": [Phase(8, rate=0, silence_s=120, span_age_s=120)],
+    "an idle service": [Phase(3), Phase(15, rate=0, kv_usage=1, span_age_s=600)],
+    "a nearly idle service with a few slow requests": [Phase(40, rate=0.003, late=1, aborted=1, queue_wait_s=9)],
+}
+
+
+def test_every_alert_is_tried():
+    assert {name for name, *_ in FAULTS} | {"SpanjoinMetricsAbsent"} == {alert.name for alert in ALERTS}
+
+
+@pytest.mark.parametrize(("name", "phase", "summary", "labels"), FAULTS, ids=[name for name, *_ in FAULTS])
+def test_a_fault_raises_its_alert_with_the_service_and_value(tmp_path, name, phase, summary, labels):
+    end = phase.minutes - 1 / 6
+    also = [name.replace("Ttft", "Goodput")] if "Ttft" in name else []
+    expected = firing(name, end, f"chat: {summary}", service="chat", **labels)
+    check(tmp_path, history(phase), expected, ever_fired(end, name, *also))
+
+
+def test_a_service_that_vanishes_is_named(tmp_path):
+    series = history(Phase(1), Phase(6, worker=None)) + history(Phase(7), service="code")
+    summary = "chat: no worker has exported its metrics for 4m 10s"
+    name = "SpanjoinMetricsAbsent"
+    check(tmp_path, series, quiet(name, 3), firing(name, 5, summary, service="chat"), ever_fired(6, name))
+
+
+def test_having_no_metrics_at_all_is_an_alert(tmp_path):
+    expected = firing("SpanjoinMetricsAbsent", 4, "No worker exports the metrics of any service")
+    check(tmp_path, history(Phase(5, worker=None)), expected)
+
+
+def test_a_healthy_service_raises_nothing(tmp_path):
+    phase = Phase(35, late=0.005, aborted=0.1, expired=0.02, preempted=0.1, unmeasured=0.05, disk_used_per_hour=0.1)
+    check(tmp_path, history(phase), ever_fired(34))
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_no_traffic_alert_when(tmp_path, case):
+    end = sum(phase.minutes for phase in HARMLESS[case]) - 1 / 6
+    check(tmp_path, history(*HARMLESS[case]), ever_fired(end, among="Llm.+"))
+
+
+def test_the_events_of_a_bad_backlog_do_raise_alerts_when_they_are_live(tmp_path):
+    names = [alert.name for alert in ALERTS if alert.name.startswith("Llm") and "Slow" not in alert.name]
+    check(tmp_path, history(Phase(6), DISASTER.but(minutes=8)), ever_fired(13.5, *names))
+
+
+def test_a_host_that_is_behind_hides_no_other(tmp_path):
+    series = history(Phase(4, late=0.2)) + history(Phase(4, rate=1000, delay_s=600), host="node-b")
+    summary = "chat: 20% of requests miss the TTFT objective"
+    check(tmp_path, series, firing("LlmTtftFastBurn", 3.5, summary, service="chat", **TTFT))
+
+
+def test_a_partition_that_moves_away_and_back_is_counted_once(tmp_path):
+    series = history(Phase(2), Phase(2, worker="b"), Phase(2))
+    merged = f"round(sum(rate({Counter(STARTED).merged}[5m])))"
+    check(
+        tmp_path,
+        series,
+        returns(merged, 5.5, {"{}": 10}),
+        returns(f"count(sum(rate({STARTED.name}[5m])) > 13)", 5.5, {"{}": 1}),
+    )
+
+
+def test_a_stall_outlasts_a_rebalance_and_ends_with_the_next_token(tmp_path):
+    stall = Phase(1, silence_s=40)
+    series = history(stall, stall.but(minutes=0.5, worker=None), stall.but(minutes=3, worker="b"), Phase(1, worker="b"))
+    gaps = 'count_over_time(ALERTS{alertname="LlmEngineStalled", alertstate="firing"}[235s])'
+    check(tmp_path, series, returns(f"sum({gaps})", 4 + 1 / 3, {"{}": 24}), quiet("LlmEngineStalled", 4.5))
+
+
+def test_a_short_spike_after_a_good_hour_does_not_page(tmp_path):
+    check(tmp_path, history(Phase(60), Phase(2, late=1), Phase(5)), ever_fired(66.5))
+
+
+def test_a_page_ends_with_its_short_window(tmp_path):
+    series = history(Phase(5, late=1), Phase(33))
+    fast = ("LlmTtftFastBurn", "LlmGoodputFastBurn")
+    check(tmp_path, series, ever_fired(5, *fast, among=".+FastBurn"), quiet("LlmTtftFastBurn", 37))
+
+
+def test_each_service_is_held_to_its_own_objectives(tmp_path):
+    own = {"batch": Objectives(ttft_ms=60_000, target=0.9), "strict": Objectives(target=0.999)}
+    series = history(Phase(7, late=0.5, queue_wait_s=20, silence_s=45), service="batch")
+    series += history(Phase(7, late=0.02), service="strict") + history(Phase(7, late=0.02))
+    pages = 'group by (service) (ALERTS{alertstate="firing"})'
+    check(tmp_path, series, returns(pages, 6.5, {'{service="strict"}': 1}), rules=Rules(service_objectives=own))
+
+
+def test_a_lax_target_still_pages_when_every_request_misses(tmp_path):
+    pages = ever_fired(3, "LlmTtftFastBurn", "LlmGoodputFastBurn")
+    check(tmp_path, history(Phase(4, late=1)), pages, rules=Rules(objectives=Objectives(target=0.5)))
+
+
+def test_a_service_name_stays_text_in_the_rules(tmp_path):
+    name = 'a"} or vector(1) # \\ $x {{ . }} 请求'
+    rules = Rules(service_objectives={name: Objectives(target=0.75)})
+    check(tmp_path, history(Phase(1), service=name), returns(f"sum({ERROR_BUDGET})", 0.5, {"{}": 0.25}), rules=rules)

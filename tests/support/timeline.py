@@ -1,0 +1,149 @@
+"""Made-up histories of what Prometheus scrapes, and `promtool test rules` on them."""
+
+import json
+import subprocess
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from processors import metrics
+from processors.rules import Rules
+from streams import process_metrics
+from streams.monitoring import links, prometheus
+from streams.monitoring.alerts import ALERTS
+from streams.monitoring.recording import QUEUE_SECONDS, QUEUE_WAITS, STEP_S
+from streams.monitoring.site import Site
+from tests.support.processes import require_tool
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch in the life of one host; the defaults are a healthy one. Shares are of `rate`, in requests a second."""
+
+    minutes: float
+    worker: str | None = "a"
+    rate: float = 10
+    late: float = 0
+    slow: float = 0
+    aborted: float = 0
+    expired: float = 0
+    preempted: float = 0
+    unmeasured: float = 0
+    queue_wait_s: float = 0.05
+    kv_usage: float = 0.5
+    silence_s: float = 0
+    delay_s: float = 1
+    span_age_s: float = 1
+    unheard_s: float = 1
+    source: str = "live"
+    unknown_spans: float = 0
+    disk_free: float = 0.8
+    disk_used_per_hour: float = 0
+    paused: int = 0
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+
+def _shares(phase):
+    """(counter, labels, increase per request)"""
+    ended = {"completed": 1 - phase.aborted - phase.expired, "aborted": phase.aborted, "expired": phase.expired}
+    missed = {"ttft": phase.late, "tpot": phase.slow, "goodput": max(phase.late, phase.slow)}
+    yield metrics.STARTED.name, (), 1
+    for outcome, share in ended.items():
+        yield metrics.FINISHED.name, (("outcome", outcome),), share
+    for objective, share in missed.items():
+        yield metrics.JUDGED.name, (("objective", objective), ("result", "bad")), share
+        yield metrics.JUDGED.name, (("objective", objective), ("result", "good")), 1 - share
+    yield metrics.PREEMPTIONS.name, (("dp_rank", "0"),), phase.preempted
+    yield metrics.MEASURED.name, (), 1 - phase.unmeasured
+    yield metrics.UNMEASURED.name, (("reason", "partial"),), phase.unmeasured
+    yield QUEUE_WAITS.exported, (), 1
+    yield QUEUE_SECONDS.exported, (), phase.queue_wait_s
+
+
+def _gauges(phase, now_s):
+    yield metrics.KV_USAGE.name, (("dp_rank", "0"),), phase.kv_usage
+    yield metrics.OUTPUT_SILENCE.name, (), phase.silence_s
+    yield process_metrics.WATERMARK_DELAY.name, (), phase.delay_s
+    yield metrics.NEWEST_SPAN.name, (), now_s - phase.span_age_s
+    yield metrics.LAST_HEARD.name, (), now_s - phase.unheard_s
+    for state in metrics.SOURCE_STATES:
+        yield metrics.SOURCES.name, (("state", state),), 3 * (state == phase.source)
+
+
+def history(*phases, service="chat", host="node-a"):
+    """promtool's input series. Counters go on while no worker exports them, as they do in the log."""
+    values, totals, step, disk_used = defaultdict(dict), Counter(), 0, 0
+    for phase in phases:
+        for _ in range(round(phase.minutes * 60 / STEP_S)):
+            for name, labels, share in _shares(phase):
+                totals[name, labels] += share * phase.rate * STEP_S
+            totals[metrics.SPANS.name, (("fate", "used"),)] += 100 * phase.rate * STEP_S
+            totals[metrics.SPANS.name, (("fate", "unused"),)] += (100 * phase.rate + phase.unknown_spans) * STEP_S
+            disk_used += phase.disk_used_per_hour * STEP_S / 3600
+            if phase.worker:
+                owner = (("instance", phase.worker), ("pod", phase.worker), ("service", service))
+                values[metrics.OBJECTIVE.name, (*owner, ("objective", "ttft"))][step] = 2
+                for name, labels, value in [*((*key, n) for key, n in totals.items()), *_gauges(phase, step * STEP_S)]:
+                    values[name, (*owner, ("host", host), *labels)][step] = value
+            shipper = (("instance", host), ("service", service))
+            values[process_metrics.DISK_FREE.name, shipper][step] = (phase.disk_free - disk_used) * 1e12
+            values[process_metrics.DISK_SIZE.name, shipper][step] = 1e12
+            values[process_metrics.PAUSED.name, shipper][step] = phase.paused
+            step += 1
+    return [{"series": _series(*key), "values": _expanded(found, step)} for key, found in values.items()]
+
+
+def _series(name, labels):
+    return f"{name}{{{','.join(f'{label}={json.dumps(value)}' for label, value in labels)}}}"
+
+
+def _expanded(found, steps):
+    return " ".join(f"{found[n]:f}" if n in found else "stale" if n - 1 in found else "_" for n in range(steps + 1))
+
+
+def firing(name, minute, summary, **labels):
+    """At that minute the alert fires once, with this summary and these labels."""
+    alert = next(alert for alert in ALERTS if alert.name == name)
+    annotations = links.annotations(alert, Site())
+    page = annotations["dashboard_url"].partition("{{")[0]
+    query = f"?var-service={labels['service']}" if "service" in labels else ""
+    expected = {
+        "exp_labels": {"severity": alert.severity, **labels},
+        "exp_annotations": annotations | {"summary": summary, "dashboard_url": page + query},
+    }
+    return "alert_rule_test", {"eval_time": f"{round(minute * 60)}s", "alertname": name, "exp_alerts": [expected]}
+
+
+def returns(expr, minute, samples):
+    """`samples` maps the text of label sets to values."""
+    expected = [{"labels": labels, "value": value} for labels, value in samples.items()]
+    return "promql_expr_test", {"eval_time": f"{round(minute * 60)}s", "expr": expr, "exp_samples": expected}
+
+
+def ever_fired(minute, *names, among=".+"):
+    """Up to that minute, these alerts have fired and no others."""
+    expr = f'group by (alertname) (present_over_time(ALERTS{{alertstate="firing", alertname=~"{among}"}}[1w]))'
+    return returns(expr, minute, {f'{{alertname="{name}"}}': 1 for name in names})
+
+
+def quiet(name, minute):
+    return returns(f'ALERTS{{alertstate="firing", alertname="{name}"}}', minute, {})
+
+
+def check(folder, series, *expectations, rules=None):
+    (folder / "recording.yml").write_text(json.dumps(prometheus.recording_rules(rules or Rules())))
+    (folder / "alerting.yml").write_text(json.dumps(prometheus.alerting_rules(Site())))
+    case = defaultdict(list, interval=f"{STEP_S}s", input_series=series)
+    for kind, expectation in expectations:
+        case[kind].append(expectation)
+    suite = {
+        "rule_files": ["recording.yml", "alerting.yml"],
+        "evaluation_interval": f"{STEP_S}s",
+        "group_eval_order": ["spanjoin-live", "spanjoin-windows", "spanjoin-alerts"],
+        "tests": [case],
+    }
+    (folder / "suite.yml").write_text(json.dumps(suite))
+    command = [require_tool("promtool"), "test", "rules", folder / "suite.yml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
