@@ -1,0 +1,55 @@
+"""The ids in a span's `rid`, as the client knows them."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from processors.analysis.rows import Process, Row, Rows
+
+ARRIVALS = ("httpReq", "tokenize")
+LINKS = ("Link",)
+_INTERNAL_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+
+
+class Names:
+    """Undoes older MindIE's integer ids and vLLM's random suffix. A sequence of a request with n>1 keeps its own id."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._links: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
+        for row in sorted(rows.select(LINKS), key=lambda row: row.end_ns):
+            if "from" in row.attrs and "to" in row.attrs:
+                owner = (row.process.service, row.process.host, str(row.process.pid))
+                self._links[owner][str(row.attrs["to"])] = str(row.attrs["from"])
+        self._arrived = {(row.process.service, rid) for row in rows.select(ARRIVALS) for rid in ids(entries(row))}
+        self._known: dict[Process, dict[str, str]] = {}
+
+    def entries(self, row: Row) -> list[Any]:
+        """The row's list of ids or of objects, with the ids replaced."""
+        known = self._known_to(row.process)
+        named = []
+        for entry in entries(row):
+            rid = str(entry.get("rid") if isinstance(entry, dict) else entry)
+            name = known.get(rid) or known.setdefault(rid, self._external(row.process.service, rid))
+            named.append({**entry, "rid": name} if isinstance(entry, dict) else name)
+        return named
+
+    def _known_to(self, process: Process) -> dict[str, str]:
+        if process not in self._known:
+            # Integer ids repeat between processes. A worker uses those of its parent.
+            pids = (str(process.pid), process.meta.get("ppid", ""))
+            own, parents = ((process.service, process.host, pid) for pid in pids)
+            self._known[process] = dict(self._links.get(own) or self._links.get(parents, {}))
+        return self._known[process]
+
+    def _external(self, service: str, rid: str) -> str:
+        bare = _INTERNAL_SUFFIX.sub("", rid)
+        return bare if (service, rid) not in self._arrived and (service, bare) in self._arrived else rid
+
+
+def entries(row: Row) -> list[Any]:
+    rid = row.attrs.get("rid")
+    return rid if isinstance(rid, list) else [] if rid is None else [rid]
+
+
+def ids(listed: list[Any]) -> list[str]:
+    return [str(entry.get("rid") if isinstance(entry, dict) else entry) for entry in listed]

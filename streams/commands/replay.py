@@ -1,0 +1,111 @@
+"""`spanjoin replay`."""
+
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import click
+from click.core import ParameterSource
+
+from processors.rules import Rules
+from streams.errors import UserError
+from streams.kafka.connect import Cluster
+from streams.kafka.options import brokers, topic_prefix
+from streams.options import duration, option, rules_options
+from streams.replay import Job, RequestLines, Sink, run
+from streams.report.summary import Summary
+from streams.sources import Input, Topic, source_options
+from streams.staging import staged
+from streams.timezones import timezone_option
+
+FORMATS = ("jsonl", "csv", "openmetrics")
+DEFAULT_FORMATS = ("jsonl", "csv")
+MAX_SPEED = 1e6
+
+
+def format_names(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    if not names or not set(names) <= set(FORMATS):
+        raise ValueError(f"{text!r} is no format; choose from {', '.join(FORMATS)}")
+    return names
+
+
+def speed_factor(text: str) -> float:
+    factor = float(text.strip().lower().removesuffix("x"))
+    if not 0 < factor <= MAX_SPEED:
+        raise ValueError(f"a speed is above 0 and at most {MAX_SPEED:.0f}")
+    return factor
+
+
+@click.command()
+@option("--out", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Where to write the files.")
+@option(
+    "--format",
+    "formats",
+    type=format_names,
+    multiple=True,
+    default=[",".join(DEFAULT_FORMATS)],
+    metavar="NAME,...",
+    help=f"What to write, of {', '.join(FORMATS)}. requests.jsonl is always written.",
+)
+@timezone_option
+@option("--step", type=duration, default="15s", metavar="DURATION", help="Between two samples of openmetrics.")
+@option("--to-broker", type=brokers, metavar="HOST:PORT", help="Publish SOURCE again, as a rehearsal.")
+@option("--to-prefix", type=topic_prefix, metavar="NAME", help="Of its topic. [default: spanjoin-rehearsal]")
+@option("--speed", type=speed_factor, default="1", metavar="N", help="Publish N times as fast as it happened.")
+@option("--shift-to-now", is_flag=True, help="Move its times, so that it starts now.")
+@source_options
+@rules_options
+def replay(
+    source: Input,
+    out: Path | None,
+    formats: tuple[list[str], ...],
+    timezone: ZoneInfo,
+    step: float,
+    to_broker: str | None,
+    to_prefix: str | None,
+    speed: float,
+    shift_to_now: bool,
+    cluster: Cluster,
+    rules: Rules,
+) -> None:
+    """Run SOURCE through the join, and write its requests and reports. Or publish it again.
+
+    SOURCE is a profiler directory or file, a capture file, a JSON Lines file of spans (- for standard input), or
+    kafka://HOST:PORT[/TOPIC].
+    """
+    if to_broker and not out:
+        from streams.rehearsal import rehearse
+
+        rehearse(source, rules, cluster.at(to_broker), to_prefix or _prefix(source, cluster), speed, shift_to_now)
+        return
+    if to_broker or not out:
+        raise UserError("give either --out DIR, for reports, or --to-broker HOST:PORT, for a rehearsal")
+    summary = Summary()
+    with staged(out) as folder:
+        job = Job(source, rules, folder, timezone)
+        names = sorted({"jsonl"}.union(*formats), key=FORMATS.index)
+        run(source, rules, [summary, *(_sink(name, job, step) for name in names)])
+        written = sorted(file.name for file in folder.iterdir())
+    click.echo("\n".join([*summary.lines(), f"Wrote to {out}: {', '.join(written)}"]))
+    if stale := sorted(file.name for file in out.glob("*.csv") if "csv" in names and file.name not in written):
+        click.echo(f"Not from this run: {', '.join(stale)}")
+
+
+def _sink(name: str, job: Job, step_s: float) -> Sink:
+    """Libraries are imported only for the formats that need them."""
+    if name == "csv":
+        from streams.report.tables import CsvReports
+
+        return CsvReports(job)
+    if name == "openmetrics":
+        from streams.report.openmetrics import Backfill
+
+        return Backfill(job, step_s)
+    return RequestLines(job)
+
+
+def _prefix(source: Input, cluster: Cluster) -> str:
+    """The usual prefix is the live one. It is written to only if it was typed, and can mean nothing else."""
+    typed = click.get_current_context().get_parameter_source("topic_prefix") is ParameterSource.COMMANDLINE
+    names_source = isinstance(source, Topic) and source.topic == cluster.spans_topic
+    return cluster.prefix if typed and not names_source else f"{cluster.prefix}-rehearsal"

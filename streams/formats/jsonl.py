@@ -1,0 +1,125 @@
+"""Spans in JSON Lines, as people save them: from a script, an editor or kcat, in any order, perhaps gzipped."""
+
+import gzip
+import io
+import logging
+import re
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from processors.frontier import Frontier
+from processors.spans import MILLISECOND, Fault, Record, Span
+from streams.errors import FormatError, UserError
+from streams.formats import envelope, records
+from streams.progress import OnProgress
+
+log = logging.getLogger(__name__)
+
+RECORD_SPAN_NS = 100 * MILLISECOND
+"""Spans that end within one such step make one record, so those of one instant are never parted."""
+_GZIP_MAGIC = b"\x1f\x8b"
+_KCAT_NOTICE = b"% "
+_KCAT_KEY = re.compile(rb"([\w./@-]*)[\t:|,;= ]\s*(?=\{\s*\"|\[\s*\{)")
+_NOT_JSON_LINES = "give UTF-8 text with one JSON span to a line, a profiler directory or file, or a capture file"
+
+
+class _KcatMessage(Struct):
+    """A line of `kcat -J`."""
+
+    topic: str
+    payload: str | dict[str, Any] | list[Any] | None
+    key: str | None = None
+
+
+def read(stream: io.BufferedReader, name: str, service: str | None, on_progress: OnProgress) -> Iterator[Record]:
+    """Yield the spans in order of their ends, stamped with event time, after the faults of the lines refused.
+
+    `service` names the spans that have no Kafka key, and selects among those that have one.
+    """
+    with closing(sqlite3.connect("")) as store:  # with no name it is a temporary file, so memory stays bounded
+        store.execute("CREATE TABLE spans (step INTEGER, service TEXT, end_ns INTEGER, span BLOB)")
+        store.execute("CREATE TABLE faults (service TEXT, reason TEXT, detail TEXT)")
+        try:
+            _load(store, _lines(stream, name), name, service)
+            yield from _sorted(store, name, service, on_progress)
+        except sqlite3.OperationalError as error:
+            raise UserError(f"cannot sort {name}: {error}; point TMPDIR at a disk with more room") from error
+
+
+def _lines(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
+    binary = gzip.GzipFile(fileobj=stream) if stream.peek().startswith(_GZIP_MAGIC) else stream
+    number = 0
+    try:
+        for number, text in enumerate(io.TextIOWrapper(binary, encoding="utf-8", errors="surrogateescape"), 1):
+            # Files that were joined end to end have a byte order mark on later lines too.
+            line = text.strip("\ufeff \t\n").encode(errors="surrogateescape")
+            if line and not line.startswith(_KCAT_NOTICE):
+                yield number, line
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        if not number:
+            raise UserError(f"{name} does not decompress: {error}; copy it again") from error
+        log.warning("%s is cut short or damaged (%s); read its first %d lines", name, error, number)
+
+
+def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: str, wanted: str | None) -> None:
+    for number, line in lines:
+        service = wanted or records.DEFAULT_SERVICE
+        try:
+            key, value = _unwrap(line)
+            service = records.service_of(key) if key else service
+            spans, faults = records.decode_spans(value) if value else ([], [])
+        except FormatError as error:
+            spans, faults = [], [Fault(error.reason, str(error))]
+        if wanted not in (None, service):
+            continue
+        for span in spans:
+            row = (span.end_ns // RECORD_SPAN_NS, service, span.end_ns, msgspec.json.encode(span))
+            store.execute("INSERT INTO spans VALUES (?, ?, ?, ?)", row)
+        for fault in faults:
+            detail = f"{name}, line {number}: {fault.detail}"
+            store.execute("INSERT INTO faults VALUES (?, ?, ?)", (service, fault.reason, detail))
+
+
+def _unwrap(line: bytes) -> tuple[bytes | None, bytes]:
+    """The Kafka key, if kcat printed one, and the JSON of a span or of an array of spans."""
+    if envelope.MAGIC in line:
+        raise FormatError("binary", "it is a packed record of `spanjoin ship`; save those with `spanjoin record`")
+    if b"\0" in line:
+        raise FormatError("binary", "it is binary, or UTF-16, and not UTF-8 text")
+    if keyed := _KCAT_KEY.match(line):
+        return keyed[1], line[keyed.end() :]
+    if b'"payload"' not in line:
+        return None, line
+    records.check_nesting(line)
+    try:
+        message = msgspec.json.decode(line, type=_KcatMessage)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None, line  # a span with an attribute of that name, or a line that the span decoder will explain
+    key, payload = (message.key or "").encode(), message.payload or ""
+    return key, payload.encode() if isinstance(payload, str) else msgspec.json.encode(payload)
+
+
+def _sorted(store: sqlite3.Connection, name: str, wanted: str | None, on_progress: OnProgress) -> Iterator[Record]:
+    total, first_ns = store.execute("SELECT count(*), min(end_ns) FROM spans").fetchone()
+    for service, reason, detail in store.execute("SELECT * FROM faults"):
+        if not total:
+            advice = "" if reason == "bad_time" else f"; {_NOT_JSON_LINES}"
+            raise UserError(f"no span could be read. {detail}{advice}")
+        yield Record(service, first_ns // MILLISECOND, faults=[Fault(reason, detail)])
+    if not total:
+        raise UserError(f"{name} holds no spans{f' of the service {wanted}' if wanted else ''}; {_NOT_JSON_LINES}")
+    frontier, done, decoder = Frontier(), 0, msgspec.json.Decoder(Span)
+    rows = store.execute("SELECT step, service, span FROM spans ORDER BY step, service, end_ns, rowid")
+    for (_, service), together in groupby(rows, lambda row: row[:2]):
+        spans = [decoder.decode(row[2]) for row in together]
+        frontier.advance(span.end_ns for span in spans)
+        yield Record(service, frontier.newest_ns // MILLISECOND, spans=spans)
+        done += len(spans)
+        on_progress(done, total)

@@ -1,0 +1,79 @@
+"""Feeding a whole source through the join, to sinks that each make one kind of output."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from processors.analysis.playback import Playback
+from processors.finished import FinishedRequest, Output
+from processors.rules import Rules
+from processors.spans import Record
+from streams.errors import ThrottledLog
+from streams.sources import Input
+
+log = logging.getLogger(__name__)
+
+
+class Sink:
+    """Watches a replay. A sink overrides what it needs."""
+
+    whole = False
+    """Whether it needs the rows that no metric needs, too."""
+
+    def record(self, record: Record) -> None:
+        """Take the next record. Records reach beyond the source's window, and may repeat rows."""
+
+    def request(self, request: FinishedRequest) -> None:
+        """Take a request that was running in the source's window."""
+
+    def close(self, playback: Playback) -> None:
+        """The input has ended, and everything is settled."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a sink of `spanjoin replay` is told. Whatever it leaves in `folder` moves to --out if all goes well."""
+
+    source: Input
+    rules: Rules
+    folder: Path
+    timezone: ZoneInfo
+
+
+class RequestLines(Sink):
+    """requests.jsonl."""
+
+    def __init__(self, job: Job) -> None:
+        self._file = (job.folder / "requests.jsonl").open("wb")
+
+    def request(self, request: FinishedRequest) -> None:
+        self._file.write(msgspec.json.encode(request) + b"\n")
+
+    def close(self, playback: Playback) -> None:
+        self._file.close()
+
+
+def run(source: Input, rules: Rules, sinks: Sequence[Sink]) -> None:
+    playback, warnings = Playback(rules, source.window), ThrottledLog(log)
+
+    def deliver(output: Output) -> None:
+        for refusal in output.refusals:
+            warnings.warning(refusal.reason, "refused %r of %r: %s", refusal.position, refusal.host, refusal.reason)
+        for request in output.finished:
+            for sink in sinks:
+                sink.request(request)
+
+    for partition, record in source.steps(rules, whole=any(sink.whole for sink in sinks)):
+        for fault in record.faults:
+            warnings.warning(fault.reason, "passed over %s", fault.detail)
+        for sink in sinks:
+            sink.record(record)
+        deliver(playback.add(partition, record))
+    deliver(playback.finish())
+    warnings.flush()
+    for sink in sinks:
+        sink.close(playback)

@@ -1,0 +1,218 @@
+"""Any SOURCE as input for the join: profiler files, a capture file, JSON Lines, or a Kafka topic."""
+
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from processors.analysis.clock import EventClock
+from processors.analysis.playback import Playback, Step
+from processors.analysis.window import ALL_TIME, Window, extent
+from processors.rules import Rules
+from processors.spans import MAX_TIME_NS, MILLISECOND, SECOND, Fault, Record
+from streams.errors import UserError
+from streams.formats import capture, jsonl, records
+from streams.formats.capture import Entry
+from streams.kafka import read
+from streams.kafka.connect import Cluster
+from streams.kafka.options import brokers, kafka_options
+from streams.options import Command, moment, option, service_name, together
+from streams.profiler.follow import read_to_end
+from streams.progress import OnProgress, progress_bar
+
+KAFKA_SCHEME = "kafka://"
+MARGIN_NS = 60 * SECOND
+"""Read around the requests of a range: their last rows, other hosts' clocks, and the queue they arrived in."""
+_SQLITE_MAGIC = b"SQLite format 3\0"
+
+
+@dataclass(frozen=True)
+class Input(ABC):
+    """A SOURCE with its filters. `name` is as the user wrote it."""
+
+    name: str
+    window: Window
+    service: str | None
+
+    def steps(self, rules: Rules, *, whole: bool = True) -> Iterator[Step]:
+        """Yield the records, with enough before and after `window` that the requests running in it are whole.
+
+        Unless `whole`, the rows that no metric needs may be left out.
+        """
+        reach = self._reach(rules)
+        with progress_bar("Reading") as on_progress, _reading(self.name):
+            for step in self._read(reach.since_ns, whole, on_progress):
+                if reach == ALL_TIME or reach.overlaps(extent(step[1])):
+                    yield step
+
+    @abstractmethod
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+        """Yield every record to the end of the source, but for any of those before `since_ns` that are easy to skip."""
+
+    def _reach(self, rules: Rules) -> Window:
+        """Find, by a trial run of the join, the event times that the requests of `window` need.
+
+        A request is silent for at most the request timeout. So one whose first row comes later than that after the
+        start of the trial really has no arrival, and for any other the trial is repeated from further back.
+        """
+        if self.window == ALL_TIME:
+            return ALL_TIME
+        lead_ns = rules.request_timeout_ns + MARGIN_NS
+        while True:
+            trial, since_ns = Playback(rules, self.window), max(0, self.window.since_ns - lead_ns)
+            with progress_bar("Finding the range") as on_progress, _reading(self.name):
+                for partition, record in self._read(since_ns, False, on_progress):
+                    if extent(record).until_ns >= since_ns:
+                        trial.add(partition, record)
+            trial.finish()
+            partial_ns = trial.earliest_partial_ns
+            if not since_ns or partial_ns is None or partial_ns - since_ns > rules.request_timeout_ns:
+                return trial.needed.widened(MARGIN_NS)
+            lead_ns *= 4
+
+
+class ProfilerFiles(Input):
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+        clock, stamp_ms = EventClock(), 0
+        for chunks in read_to_end(Path(self.name), since_ns=since_ns or None, keep_all=whole, on_progress=on_progress):
+            clock.advance(chunks)
+            stamp_ms = max(stamp_ms, clock.of(chunk.source.host for chunk in chunks) // MILLISECOND)
+            yield 0, Record(self.service or records.DEFAULT_SERVICE, stamp_ms, chunks)
+
+
+class JsonLines(Input):
+    def _reach(self, rules: Rules) -> Window:
+        return ALL_TIME  # a pipe can be read only once
+
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+        piped = self.name == "-"
+        with open(sys.stdin.fileno() if piped else self.name, "rb", closefd=not piped) as stream:
+            for record in jsonl.read(stream, "standard input" if piped else self.name, self.service, on_progress):
+                yield 0, record
+
+
+class Log(Input):
+    """Kafka records, which are decoded just as the worker decodes them."""
+
+    def entries(self, rules: Rules) -> Iterator[Entry]:
+        """The records of `steps`, undecoded."""
+        reach = self._reach(rules)
+        with progress_bar("Reading") as on_progress, _reading(self.name):
+            for entry in self._of_service(self._entries(reach.since_ns, on_progress)):
+                if reach == ALL_TIME or reach.overlaps(extent(_decode(entry, whole=False))):
+                    yield entry
+
+    @abstractmethod
+    def _entries(self, since_ns: int, on_progress: OnProgress) -> Iterator[Entry]: ...
+
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+        for entry in self._of_service(self._entries(since_ns, on_progress)):
+            yield entry.partition, _decode(entry, whole)
+
+    def _of_service(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        default = records.DEFAULT_SERVICE.encode()
+        return (entry for entry in entries if not self.service or (entry.key or default) == self.service.encode())
+
+
+class CaptureFile(Log):
+    def _reach(self, rules: Rules) -> Window:
+        return ALL_TIME  # `record` has trimmed it, and a trial run would cost as much as it saves
+
+    def _entries(self, since_ns: int, on_progress: OnProgress) -> Iterator[Entry]:
+        return capture.read(Path(self.name), on_progress)
+
+
+@dataclass(frozen=True)
+class Topic(Log):
+    cluster: Cluster
+    topic: str
+
+    def _entries(self, since_ns: int, on_progress: OnProgress) -> Iterator[Entry]:
+        # A record is stamped after the spans in it have ended, so none that is stamped earlier can be of use.
+        return read.entries(self.cluster, self.topic, since_ns // MILLISECOND, on_progress)
+
+
+def open_source(name: str, window: Window, service: str | None, cluster: Cluster) -> Input:
+    """Tell what kind of SOURCE `name` is. Files are told by their content."""
+    if name.lower().startswith(KAFKA_SCHEME):
+        broker, _, topic = name[len(KAFKA_SCHEME) :].partition("/")
+        try:
+            cluster = cluster.at(brokers(broker))
+        except ValueError as error:
+            raise UserError(f"{name} names no broker; write {KAFKA_SCHEME}HOST:PORT[/TOPIC]") from error
+        return Topic(name, window, service, cluster, topic.strip("/") or cluster.spans_topic)
+    path = Path(name)
+    with _reading(name):
+        if name == "-" or path.is_fifo() or path.is_char_device():
+            return JsonLines(name, window, service)
+        if path.is_dir():
+            return ProfilerFiles(name, window, service)
+        with path.open("rb") as file:
+            head = file.read(len(_SQLITE_MAGIC))
+        if head and capture.MAGIC.startswith(head[: len(capture.MAGIC)]):
+            recorded = capture.read_header(path).window
+            # A range that is given reaches into the lead-in too, where the first requests may be partial.
+            return CaptureFile(name, recorded if window == ALL_TIME else window, service)
+    is_database = head == _SQLITE_MAGIC or path.suffix == ".db"
+    return (ProfilerFiles if is_database else JsonLines)(name, window, service)
+
+
+def filter_options(command: Command) -> Command:
+    """Add --since, --until and --service, and hand them to the command as `window` and `service`."""
+
+    @together(
+        option("--since", type=moment, metavar="TIME", help="Only requests running from then on: a date, or 15m ago."),
+        option("--until", type=moment, metavar="TIME", help="Only requests running up to then."),
+        option(
+            "--service",
+            type=service_name,
+            metavar="NAME",
+            help="Only this service of a topic or capture file. For other files, the name to give their service.",
+        ),
+    )
+    @functools.wraps(command)
+    def with_window(since: int | None, until: int | None, **given: Any) -> Any:
+        bounds = (since or 0, MAX_TIME_NS if until is None else until)
+        since_ns, until_ns = (min(max(0, time), MAX_TIME_NS) for time in bounds)
+        if since_ns > until_ns:
+            raise UserError("--since is later than --until; swap them (an age such as 15m counts back from now)")
+        return command(window=Window(since_ns, until_ns), **given)
+
+    return with_window
+
+
+def source_options(command: Command) -> Command:
+    """Add the argument SOURCE, its filters and Kafka's options, and hand the command `source` and `cluster`."""
+
+    @click.argument("source")
+    @filter_options
+    @kafka_options(required=False)
+    @functools.wraps(command)
+    def with_source(source: str, window: Window, service: str | None, cluster: Cluster, **given: Any) -> Any:
+        return command(source=open_source(source, window, service, cluster), cluster=cluster, **given)
+
+    return with_source
+
+
+def _decode(entry: Entry, whole: bool) -> Record:
+    record = records.decode(entry.key, entry.value, entry.stamp_ms, whole=whole)
+    if record.faults:
+        place = f"partition {entry.partition}, offset {entry.offset}"
+        record.faults = [Fault(fault.reason, f"{place}: {fault.detail}") for fault in record.faults]
+    return record
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kinds = f"a profiler directory or file, a capture file, a JSON Lines file or {KAFKA_SCHEME}HOST:PORT"
+        remedy = "check its permissions" if isinstance(error, PermissionError) else f"SOURCE is {kinds}"
+        raise UserError(f"cannot read {name}: {error.strerror}; {remedy}") from error
