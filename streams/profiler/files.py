@@ -50,12 +50,24 @@ class ProfilerFile:
         """When the last refresh knew of every committed row; None if the writer was in its way."""
         self.look: Look | None = None
         """The state of the file when it was last surveyed."""
-        self.openings = 0
+        self.size_bytes = 0
         self.stuck = self.gone = False
         self.problem: str | None = None
         self._database = Database(path)
         self._selection = selection
+        self._openings = 0
         self._failed: tuple[Look | None, float] = (None, 0.0)
+
+    @property
+    def switched_off(self) -> bool:
+        return self.look is not None and self.look.switched_off and self.checked_at is not None
+
+    def is_unchanged(self) -> bool:
+        """Whether the last survey still holds at this moment."""
+        try:
+            return self._database.look() == self.look
+        except OSError:
+            return False
 
     def cursor_key(self, table: str, digest: str) -> str:
         return f"{self.relative_name}/{table}/{digest}"
@@ -66,6 +78,7 @@ class ProfilerFile:
         self.checked_at = None
         try:
             look = self._database.look()
+            self.size_bytes = sum(stamp.size for stamp in (look.file, look.journal, look.wal) if stamp)
             if self.problem and look == self._failed[0] and now < self._failed[1] + STUCK_AFTER_S:
                 return
             if self._may_have_changed(look, now):
@@ -112,16 +125,16 @@ class ProfilerFile:
         tails = {}
         for extent in survey.extents:
             key = self.cursor_key(extent.table.name, extent.digest)
-            tail = self.tails.get(key) or Tail(self._source(survey, extent), extent, starts[key], self._keep_all)
+            tail = self.tails.get(key)
+            if tail is None:
+                tail = Tail(self._source(survey, extent), extent, starts[key], self._selection.keep_all)
+            elif survey.openings > self._openings > 0 and tail.last_rowid not in tail.gaps:
+                tail.gaps.append(tail.last_rowid)
             tail.source = replace(tail.source, meta=meta)
             tail.last_rowid = max(tail.rowid, extent.last_rowid)
             tails[key] = tail
-        self.tails, self.look, self.openings, self.problem = tails, look, survey.openings, None
+        self.tails, self.look, self._openings, self.problem = tails, look, survey.openings, None
         return look
-
-    @property
-    def _keep_all(self) -> bool:
-        return self._selection.keep_all
 
     def _query(self, connection: sqlite3.Connection) -> tuple[Survey, dict[str, Start]]:
         survey = reader.survey(connection)

@@ -73,6 +73,14 @@ class Follower:
         """How long ago, at most, the oldest unread row was written."""
         return self._ledger.lag_s()
 
+    @property
+    def stuck_writers(self) -> int:
+        return self._ledger.stuck_writers()
+
+    def skipped(self) -> set[str]:
+        """The keys, as in `cursors`, of the sources whose first rows were passed over for `since_ns`."""
+        return {key for file in self.files.values() for key, tail in file.tails.items() if tail.skipped_rows}
+
     def cursors(self) -> dict[str, int]:
         """The position after the last poll, for a later `Follower` to go on from."""
         unsurveyed = {file.relative_name for file in self.files.values() if file.look is None}
@@ -168,7 +176,7 @@ class Follower:
                     self._refuse(entry.file, decoded)
                     rows -= len(decoded.bad_rows) + sum(len(group.rowids) for group in decoded.groups)
                     text_bytes -= sum(len(group.attrs) + len(group.name) for group in decoded.groups)
-            if tail.unread:
+            if tail.unread or entry.file.switched_off:  # what follows a gap must follow the closure too
                 slowest_ns = min(slowest_ns, tail.watermark_ns)
         return read
 

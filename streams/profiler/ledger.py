@@ -37,13 +37,12 @@ class EventClock(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    """A source that is not closed. `told_rowid` and `openings` are as of its last chunk."""
+    """A source that is not closed. `told_rowid` and `was_live` are as of its last chunk."""
 
     file: ProfilerFile
     key: str
     tail: Tail
     told_rowid: int
-    openings: int
     is_old: bool
     announced: bool = False
     was_live: bool = False
@@ -63,8 +62,8 @@ class Entry:
 
     @property
     def is_interrupted(self) -> bool:
-        """Profiling went off and on again since the last poll, so the unread rows follow a gap."""
-        return self.was_live and self.file.openings > self.openings > 0
+        """Whether profiling went off and on again between the rows read and those unread."""
+        return self.tail.rowid in self.tail.gaps
 
 
 class Ledger:
@@ -84,7 +83,7 @@ class Ledger:
         return not self._open
 
     def backlog(self) -> list[Entry]:
-        return [entry for entry in self._open.values() if entry.is_behind]
+        return [entry for entry in list(self._open.values()) if entry.is_behind]  # a scrape may ask meanwhile
 
     def lag_s(self) -> float:
         now = time.monotonic()
@@ -93,6 +92,9 @@ class Ledger:
             for entry in self.backlog()
         ]
         return max(0, max(lags, default=0) - LATENESS_NS) / SECOND
+
+    def stuck_writers(self) -> int:
+        return len({entry.file for entry in list(self._open.values()) if entry.file.stuck})
 
     def has_rows_beyond_watermark(self) -> bool:
         """Whether the join holds rows that a heartbeat may release."""
@@ -116,7 +118,9 @@ class Ledger:
                 self._closed_at.setdefault(file, {})[tail] = closed[tail]
                 continue
             is_old = tail not in closed and time.monotonic() - file.written_at > OLD_CAPTURE_S
-            entry = self._open[tail] = Entry(file, key, tail, tail.rowid, file.openings, is_old)
+            entry = self._open[tail] = Entry(file, key, tail, tail.rowid, is_old)
+            if entry.is_interrupted:  # and was closed for that
+                tail.gaps.pop(0)
             self._note_activity(entry)
             if not tail.unread:
                 self._set_clock(entry)
@@ -140,8 +144,7 @@ class Ledger:
             self._advance(entry, earlier_clocks, grew=entry in read)
             state = SourceState.CLOSED if entry in closing else _state(entry)
             chunks.append(_chunk(entry, state, limit_ns, read.get(entry) or Decoded(), filtered))
-            entry.told_rowid, entry.openings = entry.tail.rowid, entry.file.openings
-            entry.was_live = state is SourceState.LIVE
+            entry.told_rowid, entry.was_live = entry.tail.rowid, state is SourceState.LIVE
         for entry, for_good in closing.items():
             self._close(entry, for_good)
         self._unpassed = any(
@@ -188,8 +191,13 @@ class Ledger:
         for entry in entries:
             end_ns = MAX_TIME_NS if entry.is_behind else entry.tail.frontier.newest_ns
             run_ends_ns[entry.run] = max(run_ends_ns.get(entry.run, 0), end_ns)
-        # In a backlog, a run is closed as a whole, once the merge has left it well behind.
-        done = [e for e in entries if limit_ns is None or run_ends_ns[e.run] + _CLOSING_MARGIN_NS < limit_ns]
+        # In a backlog, a run is closed as a whole, once the merge has left it behind.
+        done = [
+            entry
+            for entry in entries
+            if limit_ns is None
+            or run_ends_ns[entry.run] + (0 if entry.file.switched_off else _CLOSING_MARGIN_NS) < limit_ns
+        ]
         done.sort(key=lambda entry: entry.file.written_at, reverse=True)
         now = time.monotonic()
         for rank, entry in enumerate(done):
@@ -198,7 +206,7 @@ class Ledger:
             superseded = self._latest_run[host][1] != directory
             crowded = rank >= self.MAX_OPEN / 2 and len(self._open) > self.MAX_OPEN / 2
             over = (idle and (superseded or crowded)) or (file.stuck and (superseded or entry.is_old))
-            if self._to_end or over or file.problem or (file.look and file.look.switched_off):
+            if self._to_end or over or file.problem or file.switched_off:
                 closing[entry] = True
             elif entry.is_old:
                 closing.setdefault(entry, False)
@@ -206,6 +214,8 @@ class Ledger:
 
     def _close(self, entry: Entry, for_good: bool) -> None:
         entry.is_old = False
+        if entry.is_interrupted:
+            entry.tail.gaps.pop(0)
         if not for_good:
             return
         del self._open[entry.tail]

@@ -30,6 +30,7 @@ class Start(NamedTuple):
     """Where reading begins, with the end times of the rows on either side."""
 
     rowid: int
+    skips_rows: bool
     ends_before: list[int]
     ends_after: list[int]
 
@@ -46,8 +47,8 @@ def find_start(connection: Connection, extent: Extent, cursor: int | None, since
         rowid = min(cursor, extent.last_rowid)
     else:
         rowid = 0 if since_ns is None else reader.rowid_before(connection, extent, since_ns)
-    table = extent.table
-    return Start(rowid, reader.ends_up_to(connection, table, rowid), reader.ends_after(connection, table, rowid))
+    before, after = (ends(connection, extent.table, rowid) for ends in (reader.ends_up_to, reader.ends_after))
+    return Start(rowid, cursor is None and rowid > 0, before, after)
 
 
 class Tail:
@@ -56,6 +57,9 @@ class Tail:
         self.table = extent.table
         self.rowid = start.rowid
         self.last_rowid = extent.last_rowid
+        self.skipped_rows = start.skips_rows
+        self.gaps: list[int] = []
+        """The rowids, not yet passed, after which profiling was off for a while. Reading halts at the first."""
         self.frontier = Frontier()
         self.frontier.advance(start.ends_before)
         self.watermark_ns = max(0, min(start.ends_after, default=self.frontier.newest_ns) - LATENESS_NS)
@@ -77,7 +81,7 @@ class Tail:
             self._longest_read = max(100, min(self._longest_read, allowance.rows) // 2)  # to fit between commits
             raise
         if look.file.inode != inode:
-            raise BusyError
+            raise FileNotFoundError(database.path)  # the one that was surveyed
         if fetched is None:
             return Decoded()
         self._names |= fetched.names
@@ -96,9 +100,10 @@ class Tail:
         return None if self._keep_all else needed_names(emitted)
 
     def _fetch(self, connection: Connection, allowance: Allowance) -> _Fetched | None:
-        first = min(reader.next_rowid(connection, self.table, self.rowid), self.last_rowid)
+        halt = self.gaps[0] if self.gaps else self.last_rowid
+        first = min(reader.next_rowid(connection, self.table, self.rowid), halt)
         fitting = int(0.8 * allowance.text_bytes / self._row_bytes)
-        count = max(1, min(allowance.rows, self._longest_read, fitting, self.last_rowid - first + 1))
+        count = max(1, min(allowance.rows, self._longest_read, fitting, halt - first + 1))
         names: set[str] = set()
         if not self._keep_all and self.table.labels and self._rows_read < _NAME_SAMPLE_ROWS:
             # Which names are needed depends on others, which the filter would hide.

@@ -1,0 +1,120 @@
+"""`spanjoin ship`"""
+
+import logging
+import math
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from streams.errors import UserError
+from streams.exporter import Address, Endpoints, serve
+from streams.kafka.connect import Cluster
+from streams.kafka.options import kafka_options
+from streams.options import listen_option, moment, option, service_option
+from streams.profiler.cursors import default_state_dir
+from streams.profiler.rotate import DiskPolicy
+from streams.shipper import Shipper
+from streams.shutdown import stop_event
+
+log = logging.getLogger(__name__)
+
+_PATH = click.Path(path_type=Path, readable=False)
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
+
+
+def size(text: str) -> int:
+    """Bytes, from `500MB`, `2G` or `1.5GiB`."""
+    if not (match := _SIZE.fullmatch(text.strip().lower())) or len(match[1]) > 20:
+        raise ValueError(f"{text!r} is no size; write bytes, or a number with kB, MB, GB, TB, KiB, MiB, GiB or TiB")
+    return round(float(match[1]) * math.pow(1024 if match[3] else 1000, " kmgt".index(match[2] or " ")))
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=_PATH)
+@service_option
+@option("--once", is_flag=True, help="Send what is there, mark the end, and exit.")
+@option(
+    "--since",
+    type=moment,
+    metavar="TIME",
+    help="With no saved position, skip the rows before this: now, an age such as 15m, or an ISO date.",
+)
+@option(
+    "--keep",
+    type=click.Choice(["all", "metrics"], case_sensitive=False),
+    default="all",
+    help="Which rows to send. 'metrics' is cheaper and gives the same metrics, but some reports need all.",
+)
+@option("--state-dir", type=_PATH, metavar="DIR", help="Holds the cursors. [default: ~/.local/state/spanjoin]")
+@listen_option(None)
+@option(
+    "--profiler-config",
+    type=_PATH,
+    metavar="FILE",
+    help="The server's SERVICE_PROF_CONFIG_PATH. Lets ship switch profiling off and on, for the next two options.",
+)
+@option(
+    "--rotate-at",
+    type=size,
+    metavar="SIZE",
+    help="Start new files when the current ones reach this size, and delete closed ones that the broker has in full.",
+)
+@option("--min-free", type=size, metavar="SIZE", help="Leave profiling off below this much free disk. [default: 1GB]")
+@kafka_options()
+def ship(
+    directory: Path,
+    cluster: Cluster,
+    service: str,
+    once: bool,
+    since: int | None,
+    keep: str,
+    state_dir: Path | None,
+    listen: Address | None,
+    profiler_config: Path | None,
+    rotate_at: int | None,
+    min_free: int | None,
+) -> None:
+    """Follow the profiler's files under DIR, and publish their rows to Kafka.
+
+    It runs on the serving host and takes no lock that could disturb the profiler. Prompt text and token ids are
+    removed before anything is sent.
+    """
+    disk = _disk_policy(profiler_config, rotate_at, min_free, once)
+    shipper = Shipper(
+        directory,
+        cluster,
+        service,
+        state_dir or default_state_dir(),
+        stop_event(),
+        once=once,
+        since_ns=since,
+        keep_all=keep == "all",
+        disk=disk,
+    )
+    with ExitStack() as stack:
+        if listen:
+            address = stack.enter_context(serve(listen, Endpoints(shipper.samples, unready=shipper.unready)))
+            log.info("serving http://%s/metrics", address)
+        if not once:
+            log.info("shipping %s to %s as the service '%s'", directory, cluster.spans_topic, service)
+        shipper.run()
+    if once and not shipper.finished:
+        raise UserError(f"stopped after {shipper.rows_sent} rows; run the same command again to send the rest")
+    if once and not shipper.rows_sent:
+        click.echo(f"No rows to send after the position that is saved in {shipper.cursor_file.path}")
+    elif once:
+        click.echo(f"Sent {shipper.rows_sent} rows in {shipper.bytes_sent} bytes to {cluster.spans_topic}")
+
+
+def _disk_policy(config: Path | None, rotate_at: int | None, min_free: int | None, once: bool) -> DiskPolicy | None:
+    if config is None:
+        if rotate_at is not None or min_free is not None:
+            raise UserError("--rotate-at and --min-free work through the profiler's config; add --profiler-config FILE")
+        return None
+    if once:
+        raise UserError("--once does not stay to switch profiling on again; leave out --profiler-config or --once")
+    if rotate_at is not None and rotate_at < 1000:
+        raise UserError(f"--rotate-at {rotate_at} bytes would rotate without end; give a size such as 2GB")
+    return DiskPolicy(config, rotate_at, 10**9 if min_free is None else min_free)
