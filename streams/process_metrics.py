@@ -13,6 +13,9 @@ SNAPSHOT_AGE = Metric(
     "spanjoin_snapshot_age_seconds", "gauge", "Age of the oldest change that no snapshot holds.", ("partition",)
 )
 SNAPSHOT_SIZE = Metric("spanjoin_snapshot_size_bytes", "gauge", "Size of the last snapshot.", ("partition",))
+LOST_RECORDS = Metric(
+    "spanjoin_lost_records", "gauge", "Records that retention deleted before this worker read them.", ("partition",)
+)
 
 _SERVICE = ("service",)
 SHIP_ROWS = Metric("spanjoin_ship_rows_total", "counter", "Rows that the broker has confirmed.", _SERVICE)

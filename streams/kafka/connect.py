@@ -92,10 +92,13 @@ class Cluster:
 
     def client_config(self) -> dict[str, Any]:
         """Keywords for any of kafka-python's clients."""
+        return {**self.common_config(), "reconnect_backoff_max_ms": 1000}
+
+    def common_config(self) -> dict[str, Any]:
+        """The keywords that aiokafka's clients take too."""
         config: dict[str, Any] = {
             "bootstrap_servers": self.address.split(","),
             "client_id": "spanjoin",
-            "reconnect_backoff_max_ms": 1000,
             "security_protocol": ("SASL_" if self.sasl else "") + ("SSL" if self.tls else "PLAINTEXT"),
             "ssl_context": self.tls,
         }
