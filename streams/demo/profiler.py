@@ -29,7 +29,7 @@ CREATE TABLE IF NOT EXISTS slice (
 _INSERT = "INSERT INTO slice VALUES (NULL, ?2, ?1 - ?2, ?5, 0, ?4, ?6, ?7, '', ?1, '', ?3, ?4)"
 
 
-class _File:
+class ProfilerFile:
     """One process's database: a rollback journal and no busy timeout, so one lock collision ends its recording."""
 
     def __init__(self, path: Path, meta: dict[str, object]) -> None:
@@ -62,7 +62,7 @@ class Profiler:
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._files: dict[int, _File] = {}
+        self._files: dict[int, ProfilerFile] = {}
         self._folders: dict[Path, Path] = {}
         self._config_second: int | None = None
 
@@ -81,7 +81,7 @@ class Profiler:
             meta: dict[str, object] = {"hostname": host, "ppid": 1 if pid == server else server}
             if pid == server:
                 meta |= {"Role": 0, "dpRankId": 0, "npuBlockNum": self._scenario.kv_blocks}
-            self._files[pid] = _File(folder / f"ms_service_{host}-{pid}.db", meta)
+            self._files[pid] = ProfilerFile(folder / f"ms_service_{host}-{pid}.db", meta)
 
     def close(self, *, as_wal: bool = False) -> None:
         """Close the files. Switching off turns them to WAL; a process that exits leaves them as they are."""

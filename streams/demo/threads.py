@@ -19,16 +19,20 @@ class Row(NamedTuple):
 
 
 class Thread:
-    """Appends rows to `rows`, and keeps its own time. Attributes are given as JSON members, such as `"endFlag":1`."""
+    """Appends rows to `rows`, and keeps its own time. Attributes are given as JSON members, such as `"endFlag":1`.
 
-    def __init__(self, rows: list[Row], chance: random.Random, pid: int, tid: int) -> None:
+    MindIE's C++ header gives every instant the type 3, which nominally means a link; the Python API gives it 0.
+    """
+
+    def __init__(self, rows: list[Row], chance: random.Random, pid: int, tid: int, instant_type: int = 3) -> None:
         self._rows, self._chance, self._pid, self._tid = rows, chance, pid, tid
+        self._instant_type = f'"type":{instant_type}'
         self.now_ns = 0
 
     def instant(self, name: str, domain: str, *members: str) -> int:
-        """Emit an event, and return its time. MindIE's C++ header gives every event the type of a link."""
-        at_ns = self.now_ns
-        self._rows.append(Row(at_ns, at_ns, self._pid, self._tid, name, domain, f'{{{",".join(members)},"type":3}}'))
+        """Emit an event, and return its time."""
+        at_ns, attrs = self.now_ns, ",".join((*members, self._instant_type))
+        self._rows.append(Row(at_ns, at_ns, self._pid, self._tid, name, domain, f"{{{attrs}}}"))
         self.now_ns += self._about(_INSTANT_NS)
         return at_ns
 
