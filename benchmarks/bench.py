@@ -1,0 +1,141 @@
+"""What the benchmark's parts share: the broker, the input, the sizes, and ways to run a contestant."""
+
+import os
+import secrets
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import usage
+from benchmarks.captures import Capture
+from benchmarks.results import Results
+from benchmarks.topics import Topic
+from streams.demo.pipeline import clean_environment, fetch, spanjoin_command
+from streams.demo.tether import Tethered, free_ports
+from streams.errors import UserError
+from streams.exporter import Address
+from streams.kafka.connect import Cluster, connect
+from streams.kafka.topics import ensure_topics
+
+WARM_UP_RUNS = 2
+_PATIENCE_S = 300
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    wall_s: float
+    peak_mb: float
+
+
+class Worker(NamedTuple):
+    process: Tethered
+    listen: Address
+
+    def scrape(self) -> str:
+        return fetch(self.listen, "/metrics") or ""
+
+
+def wait_until(condition: Callable[[], object], what: str, processes: Sequence[Tethered]) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    while not condition():
+        if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
+            raise UserError(f"gave up waiting for {what}\n" + "\n".join(each.output[-2000:] for each in processes))
+        time.sleep(0.02)
+
+
+def digest(processes: Sequence[Tethered], feed: Callable[[], object], output: Topic, answers: int) -> list[Cost]:
+    """What it costs each running process to work off a backlog, until `output` has grown by `answers` records.
+
+    The processes are frozen while `feed` makes the backlog, so that a fast one is not charged for waiting on it.
+    """
+    target = output.size() + answers
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        feed()
+        before_s, began = [usage.cpu_s(process.pid) for process in processes], time.monotonic()
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
+    wait_until(lambda: output.size() >= target, f"{answers} more records in {output.name}", processes)
+    wall_s = time.monotonic() - began
+    return [
+        Cost(usage.cpu_s(process.pid) - cpu_s, wall_s, usage.peak_mb(process.pid))
+        for process, cpu_s in zip(processes, before_s, strict=True)
+    ]
+
+
+@dataclass
+class Bench:
+    broker: str
+    scratch: Path
+    capture: Capture
+    runs: int
+    window_s: float
+    results: Results = field(default_factory=Results)
+
+    def new_path(self) -> Path:
+        return self.scratch / secrets.token_hex(6)
+
+    @cached_property
+    def tiny_capture(self) -> Capture:
+        """So small that a command's cost on it is that of starting and ending."""
+        return Capture.simulated(self.new_path(), requests=2)
+
+    @contextmanager
+    def cluster(self, partitions: int = 1) -> Iterator[Cluster]:
+        """New topics, which are deleted afterwards with all others that have their prefix."""
+        cluster = replace(Cluster(self.broker), prefix=f"benchmark-{secrets.token_hex(6)}", partitions=partitions)
+        ensure_topics(cluster, for_worker=True)
+        try:
+            yield cluster
+        finally:
+            with connect(cluster) as admin:
+                admin.delete_topics([name for name in admin.list_topics() if name.startswith(cluster.prefix)])
+
+    @contextmanager
+    def running(self, command: Sequence[object]) -> Iterator[Tethered]:
+        process = Tethered(list(map(str, command)), self.new_path(), clean_environment())
+        try:
+            yield process
+        finally:
+            process.stop(grace_s=0)
+
+    def run(self, command: Sequence[object]) -> Cost:
+        """Run a command to its end."""
+        began, peak_mb = time.monotonic(), 0.0
+        with self.running(command) as process:
+            # Until it is reaped, its CPU clock can still be read. Its `ru_maxrss` would include this process's memory.
+            while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+                with suppress(ProcessLookupError):
+                    peak_mb = usage.peak_mb(process.pid)
+                time.sleep(0.01)
+            cost = Cost(usage.cpu_s(process.pid), time.monotonic() - began, peak_mb)
+            if process.wait():
+                raise UserError(f"{' '.join(map(str, command))} failed\n{process.output[-2000:]}")
+        return cost
+
+    def ship_command(self, cluster: Cluster, prof_dir: Path, *options: object) -> list[str]:
+        return spanjoin_command("ship", prof_dir, *self._options(cluster), *options)
+
+    def shipped(self, capture: Capture) -> list[bytes]:
+        """The records that `ship` makes of a capture."""
+        with self.cluster() as cluster, closing(Topic(cluster, cluster.spans_topic)) as spans:
+            self.run(self.ship_command(cluster, capture.prof, "--once"))
+            return spans.values()
+
+    @contextmanager
+    def worker(self, cluster: Cluster) -> Iterator[Worker]:
+        """A worker with the default settings, once it is ready."""
+        listen = Address("127.0.0.1", *free_ports(1))
+        with self.running(spanjoin_command("worker", *self._options(cluster), "--listen", listen)) as process:
+            wait_until(lambda: fetch(listen, "/readyz"), "the worker to be ready", [process])
+            yield Worker(process, listen)
+
+    def _options(self, cluster: Cluster) -> list[object]:
+        return ["--broker", cluster.address, "--topic-prefix", cluster.prefix, "--state-dir", self.new_path()]

@@ -1,0 +1,173 @@
+"""The whole worker, with every metric, snapshots and the requests topic: alone, scraped, and with a second one."""
+
+import json
+import math
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+
+from msgspec.structs import replace
+
+from benchmarks.bench import WARM_UP_RUNS, Bench, Cost, Worker, digest, wait_until
+from benchmarks.captures import Answer, Capture, answer_of, check
+from benchmarks.results import RATE
+from benchmarks.topics import Topic
+from processors.metrics import QUEUE_WAIT, TTFT
+from processors.spans import SECOND, Chunk
+from streams.errors import UserError
+from streams.formats import envelope
+
+WORKER = "`worker`"
+HOSTS = 40
+_SHARED_PARTITIONS = 4
+
+
+def series(exposition: str, name: str) -> list[float]:
+    """The values of all series of that name. A full parser would take longer than the scrape itself."""
+    return [float(value) for value in re.findall(rf"^{name}{{.*}} (\S+)$", exposition, re.MULTILINE)]
+
+
+def _check(workers: Sequence[Worker], requests: Topic, expected: list[Answer]) -> None:
+    """The requests topic and the histograms, summed over the workers, must both match the truth."""
+    check("worker", map(answer_of, map(json.loads, requests.values())), expected)
+
+    def total(name: str) -> float:
+        return sum(sum(series(worker.scrape(), name)) for worker in workers)
+
+    def counted() -> bool:
+        return total(f"{TTFT.name}_count") == total(f"{QUEUE_WAIT.name}_count") == len(expected)
+
+    wait_until(counted, f"the histograms to count {len(expected)} requests", [worker.process for worker in workers])
+    for metric, field in ((TTFT, "ttft_ns"), (QUEUE_WAIT, "queue_wait_ns")):
+        if not math.isclose(total(f"{metric.name}_sum"), sum(getattr(each, field) for each in expected) / SECOND):
+            raise UserError(f"the worker's {metric.name}_sum is wrong")
+
+
+@contextmanager
+def _started(bench: Bench, partitions: int = 1) -> Iterator[tuple[Worker, Topic, Topic]]:
+    """A worker on new topics, with its input and its output."""
+    with (
+        bench.cluster(partitions) as cluster,
+        closing(Topic(cluster, cluster.spans_topic)) as spans,
+        closing(Topic(cluster, cluster.requests_topic)) as requests,
+        bench.worker(cluster) as worker,
+    ):
+        yield worker, spans, requests
+
+
+def worker_costs(bench: Bench, captures: Sequence[Capture]) -> list[Cost]:
+    """One worker joins each capture in turn, as a service of its own, from the records that `ship` makes of it."""
+    records = {capture: bench.shipped(capture) for capture in set(captures)}
+    costs = []
+    with _started(bench) as (worker, spans, requests):
+        for run, capture in enumerate(captures):
+            feed = partial(spans.append, f"run-{run}", records[capture])
+            costs += digest([worker.process], feed, requests, len(capture.answers))
+        _check([worker], requests, [answer for capture in captures for answer in capture.answers])
+    return costs
+
+
+def warm_worker_costs(bench: Bench, capture: Capture) -> list[Cost]:
+    return worker_costs(bench, [capture] * (WARM_UP_RUNS + bench.runs))[WARM_UP_RUNS:]
+
+
+def worker(bench: Bench) -> None:
+    costs = warm_worker_costs(bench, bench.capture)
+    bench.results.add(WORKER, RATE, (bench.capture.rows / cost.cpu_s for cost in costs))
+    bench.results.add(f"{WORKER}: peak memory", "MB", [costs[-1].peak_mb])
+
+
+def _moved(chunk: Chunk, host: str, shift_ns: int) -> Chunk:
+    """The same rows from a new process on `host`, some time later."""
+    groups = [
+        replace(
+            group,
+            starts_ns=[start_ns + shift_ns for start_ns in group.starts_ns],
+            ends_ns=[end_ns + shift_ns for end_ns in group.ends_ns],
+        )
+        for group in chunk.groups
+    ]
+    source = replace(chunk.source, host=host, digest=f"{chunk.source.digest}+{shift_ns}")
+    times = {name: getattr(chunk, name) and getattr(chunk, name) + shift_ns for name in ("watermark_ns", "newest_ns")}
+    return replace(chunk, source=source, groups=groups, **times)
+
+
+@contextmanager
+def _scraping(worker: Worker) -> Iterator[None]:
+    stop = threading.Event()
+
+    def scrape_on() -> None:
+        while not stop.is_set():
+            worker.scrape()
+
+    with ThreadPoolExecutor(1) as thread:
+        scraper = thread.submit(scrape_on)
+        try:
+            yield
+        finally:
+            stop.set()
+            scraper.result()
+
+
+def hosts(bench: Bench) -> None:
+    """If a scrape stalled the join, one scrape after another would leave it next to no time."""
+    capture = Capture.simulated(bench.new_path(), requests=max(2, len(bench.capture.answers) // 20))
+    polls = list(map(envelope.decode, bench.shipped(capture)))
+    quiet, scraped, scrapes_s, rounds = list[Cost](), list[Cost](), list[float](), 1 + bench.runs
+    with _started(bench) as (worker, spans, requests):
+
+        def join(number: int) -> list[Cost]:
+            records = [
+                envelope.encode([_moved(chunk, f"node-{host}", number * capture.period_ns) for chunk in chunks])
+                for chunks in polls
+                for host in range(HOSTS)
+            ]
+            feed = partial(spans.append, "fleet", records)
+            return digest([worker.process], feed, requests, HOSTS * len(capture.answers))
+
+        for number in range(rounds):
+            quiet += join(2 * number)
+            with _scraping(worker):
+                scraped += join(2 * number + 1)
+            began = time.monotonic()
+            worker.scrape()
+            scrapes_s.append(time.monotonic() - began)
+        _check([worker], requests, capture.answers * HOSTS * 2 * rounds)
+    what = f"{WORKER}, {HOSTS} hosts"
+    bench.results.add(what, RATE, (HOSTS * capture.rows / cost.cpu_s for cost in quiet[1:]))
+    bench.results.add(f"{what}: one scrape", "s", scrapes_s[1:])
+    speeds = (100 * alone.wall_s / beside.wall_s for alone, beside in zip(quiet[1:], scraped[1:], strict=True))
+    bench.results.add(f"{what}: speed while scraped without pause", "% of unscraped", speeds)
+    bench.results.add(f"{what}: peak memory", "MB", [scraped[-1].peak_mb])
+
+
+def two_workers(bench: Bench) -> None:
+    """Each run gives every partition a new service. The first worker has them all, until the second joins."""
+    records, expected = bench.shipped(bench.capture), list[Answer]()
+    with _started(bench, _SHARED_PARTITIONS) as (first, spans, requests):
+
+        def feed() -> None:
+            for partition in range(_SHARED_PARTITIONS):
+                spans.append(f"service-{len(expected)}", records, partition)
+                expected.extend(bench.capture.answers)
+
+        def measure(what: str, workers: list[Worker]) -> list[list[Cost]]:
+            processes, answers = [each.process for each in workers], _SHARED_PARTITIONS * len(bench.capture.answers)
+            runs = [digest(processes, feed, requests, answers) for _ in range(1 + bench.runs)][1:]
+            rates = (_SHARED_PARTITIONS * bench.capture.rows / costs[0].wall_s for costs in runs)
+            bench.results.add(f"{_SHARED_PARTITIONS} partitions, {what}", "rows per second", rates)
+            return runs
+
+        measure("one worker", [first])
+        with bench.worker(spans.cluster) as second:
+            both = [first, second]
+            processes = [each.process for each in both]
+            wait_until(lambda: all(series(each.scrape(), f"{TTFT.name}_count") for each in both), "sharing", processes)
+            runs = measure("two workers", both)
+            _check(both, requests, expected)
+    shares = (100 * max(cost.cpu_s for cost in costs) / sum(cost.cpu_s for cost in costs) for costs in runs)
+    bench.results.add(f"{_SHARED_PARTITIONS} partitions, two workers: the busier one", "% of their CPU time", shares)
