@@ -22,6 +22,7 @@ EVENT_NAMES = (
     "Queue",
     "KVCacheStatus",
     "allocate",
+    "free",
     "PullKVCache",
     "BatchSchedule",
     "batchFrameworkProcessing",

@@ -1,0 +1,23 @@
+"""What the hosts of one service share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from processors.aggregates import Buckets
+from processors.finished import Output
+from processors.leg import Leg
+from processors.observer import Observer
+from processors.rules import Rules
+
+
+@dataclass(slots=True)
+class Context:
+    service: str
+    rules: Rules
+    buckets: Buckets
+    observer: Observer | None
+    admit: Callable[[Leg], bool]
+    """Gives a new leg its serial and its request, unless the service holds too many."""
+    touched: set[int] = field(default_factory=set)
+    """The requests to look at again when the current record has been applied."""
+    output: Output = field(default_factory=Output)

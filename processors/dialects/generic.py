@@ -1,0 +1,214 @@
+"""Any process that no other dialect claims, such as vLLM v0. What its rows do not prove stays unknown."""
+
+from typing import ClassVar
+
+from processors.dialects.base import STEPS_IN_FLIGHT, Dialect, Handler, batch_kind, named_batch_kind, rank_label
+from processors.identity import without_suffix
+from processors.leg import Bond, Leg, Outcome
+from processors.milestones import SHORT_WAIT_NS
+from processors.rows import Entry, Id, Row
+
+_CHILD_MARK = "_parallel_sample_"
+_BATCH_CODES: dict[Id, str] = {0: "prefill", 1: "decode", 3: "mixed"}
+
+
+class Generic(Dialect):
+    name = "generic"
+    framework = "generic"
+    expected: ClassVar[dict[str, str]] = {
+        "httpReq": "every request: without its arrival it is partial",
+        "Enqueue": "queue wait and the phases of TTFT",
+        "BatchSchedule": "batch sizes, and queue wait unless Dequeue is there",
+        "sendResponse": "TTFT and TPOT, unless replies are detokenised as they stream",
+    }
+
+    def events(self) -> dict[str, Handler]:
+        return {
+            "httpReq": self.on_request,
+            "encode": self.on_encode,
+            "Enqueue": self.on_enqueue,
+            "Dequeue": self.on_dequeue,
+            "Queue": self.note_queue,
+            "Allocate": self.on_allocate,
+            "BatchSchedule": self.on_batch,
+            "batchFrameworkProcessing": self.on_batch,
+            "sendResponse": self.on_response,
+            "decode": self.on_detokenize,
+            "detokenize": self.on_detokenize,
+            "DecodeEnd": self.on_decode_end,
+            "httpRes": self.on_http_response,
+            "ReqState": self.on_state,
+        }
+
+    def find(self, rid: Id) -> Leg | None:
+        text = str(rid)
+        if leg := self.open.get(text) or self.open.get(text.rpartition(_CHILD_MARK)[0]):
+            return leg
+        # An engine that we do not know may sit behind a vLLM front end that we do.
+        leg = self.open.get(without_suffix(text))
+        return leg if leg and leg.bond is Bond.SHARED else None
+
+    def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
+        parent, is_child, _ = str(rid).rpartition(_CHILD_MARK)
+        if not is_child or rid in self.open:
+            return super().resolve(rid, row, create)
+        if leg := super().resolve(parent, row, create):
+            leg.forked = True
+        return leg
+
+    def on_request(self, row: Row) -> None:
+        for rid in self.own_ids(row):
+            if leg := self.arrive(rid, row):
+                self.note_sizes(leg, row)
+
+    def on_encode(self, row: Row) -> None:
+        """Tokenising lies inside `httpReq`, so its row comes first, and may be the first of a reused id."""
+        for rid in self.own_ids(row):
+            leg = self.open.get(rid)
+            if leg is None or leg.outcome or (leg.queued_ns and leg.queued_ns < row.start_ns):
+                leg = self.replace(rid, row)
+            if leg:
+                self.note_sizes(leg, row)
+
+    def on_enqueue(self, row: Row) -> None:
+        self.note_queue(row)
+        queue = row.attrs.queue
+        for leg in self.legs(row):
+            self.involve(leg)
+            if queue == "running":
+                leg.may_be_probe |= not leg.queued_ns
+            elif not leg.queued_ns and not leg.has_output and queue in ("waiting", ""):
+                self.milestones.queued(leg, row.end_ns)
+            elif leg.admitted and queue in ("waiting", "swapped") and not leg.preempted_since_ns:
+                self.milestones.preempted(leg, row.end_ns)
+
+    def on_dequeue(self, row: Row) -> None:
+        self.note_queue(row)
+        if row.attrs.queue in ("waiting", "swapped", ""):
+            for leg in self.legs(row, create=False):
+                leg.preemptions = leg.preemptions or 0
+                self.milestones.scheduled(leg, row.end_ns)
+
+    def on_allocate(self, row: Row) -> None:
+        """Each admission after the first follows a preemption, which no other row may have shown."""
+        rank = self.rank(row)
+        for leg in self.legs(row, create=False):
+            leg.rank, leg.preemptions = rank, leg.preemptions or 0
+            if leg.admissions > leg.preemptions and not leg.forked:
+                self.milestones.preempted(leg, 0)
+            leg.admissions += 1
+
+    def on_batch(self, row: Row) -> None:
+        entries = self.entries(row)
+        for entry in entries:
+            if leg := self.open.get(entry.rid) or self.resolve(entry.rid, row, create=True):
+                self.listed(leg, entry, row)
+        self.note_batch(row, self.batch_kind(row, entries), entries)
+
+    def batch_kind(self, row: Row, entries: list[Entry]) -> str:
+        if row.attrs.batch_code is not None:
+            return _BATCH_CODES.get(row.attrs.batch_code, "other")
+        if row.attrs.batch_type is not None:
+            return named_batch_kind(row)
+        return batch_kind(any(entry.iter == 0 for entry in entries), any(entry.iter for entry in entries))
+
+    def listed(self, leg: Leg, entry: Entry, row: Row) -> None:
+        """`iter` counts output tokens, so it is 0 for every chunk of the prompt."""
+        if entry.tokens == 0:
+            return
+        leg.last_seen_ns = max(leg.last_seen_ns, row.end_ns)
+        iteration = _iteration(leg, entry, row)
+        leg.iteration = min(max(iteration or 0, 0), 2**32)
+        if entry.dp is not None:
+            leg.rank = rank_label(entry.dp)
+        if iteration and not leg.admitted:
+            self.milestones.scheduled(leg, 0)
+        elif not leg.admitted or leg.preempted_since_ns:
+            leg.may_be_probe |= not leg.admitted and entry.tokens == 1
+            self.schedule_in(leg, row)
+        if leg.guessed_end and leg.outcome:
+            self._was_not_the_end(leg)
+        if leg.candidate_ns and iteration:
+            self.milestones.confirm_token(leg)
+        elif leg.candidate_ns and iteration == 0:
+            self.milestones.propose_token(leg, 0)
+        elif leg.iteration > STEPS_IN_FLIGHT or (iteration and not leg.scheduled_ns and not leg.arrived_ns):
+            self.milestones.missed_token(leg, row.end_ns)
+
+    def on_response(self, row: Row) -> None:
+        self.process.sends_responses = True
+        for leg in self.legs(row):
+            if not row.attrs.end_flag:
+                self._output(leg, row)
+            elif leg.queued_ns and not leg.admitted and not leg.has_output:
+                self._conclude(leg, Outcome.ABORTED, row)
+            else:
+                if leg.iteration:
+                    self.milestones.missed_token(leg, row.end_ns)  # the only response to many steps
+                self.milestones.output(leg, row.end_ns)
+                if leg.output_tokens is None and leg.outputs == leg.iteration + 1 > 1 and not leg.forked:
+                    leg.output_tokens = leg.outputs
+                self._conclude(leg, Outcome.COMPLETED, row)
+
+    def on_detokenize(self, row: Row) -> None:
+        """It may list unfinished prompts, or come only when the reply is whole: more output must prove it."""
+        if self.process.sends_responses:
+            return
+        for leg in self.legs(row, create=False):
+            self.milestones.confirm_token(leg)
+            if leg.iteration > 1:
+                self.milestones.missed_token(leg, row.end_ns)
+            if leg.has_output:
+                self._output(leg, row)
+            else:
+                self.milestones.propose_token(leg, row.end_ns)
+
+    def on_decode_end(self, row: Row) -> None:
+        for leg in self.legs(row):
+            self.note_sizes(leg, row)
+            was_told = leg.outcome is not None and not leg.guessed_end
+            leg.guessed_end = False
+            ended_ns = leg.ended_ns if was_told else row.end_ns
+            self.milestones.conclude(leg, Outcome.COMPLETED, ended_ns, 0 if was_told else SHORT_WAIT_NS)
+
+    def on_http_response(self, row: Row) -> None:
+        """With the reply's size it is the end. Without, it may as well be the headers, or one piece of a stream."""
+        for leg in self.legs(row, create=False):
+            self.note_sizes(leg, row)
+            sized = row.attrs.reply_tokens is not None
+            if leg.forked:
+                leg.output_tokens = None  # it may be the size of one child
+            leg.streams |= bool(row.attrs.stream)
+            if leg.outcome and leg.guessed_end and not sized and not leg.forked:
+                self._was_not_the_end(leg)
+            elif sized or (not leg.streams and (leg.has_output or leg.candidate_ns)):
+                self._conclude(leg, Outcome.COMPLETED, row, guessed=leg.forked or not sized)
+
+    def on_state(self, row: Row) -> None:
+        if (row.attrs.aborted or 0) > 0:
+            for leg in self.legs(row, create=False):
+                self._conclude(leg, Outcome.ABORTED, row)
+
+    def _output(self, leg: Leg, row: Row) -> None:
+        if leg.guessed_end and leg.outcome:
+            self._was_not_the_end(leg)
+        self.milestones.output(leg, row.end_ns)
+
+    def _conclude(self, leg: Leg, outcome: Outcome, row: Row, guessed: bool = False) -> None:
+        if leg.outcome is None or leg.guessed_end:
+            leg.guessed_end = guessed
+            self.milestones.conclude(leg, outcome, row.end_ns, SHORT_WAIT_NS)
+
+    def _was_not_the_end(self, leg: Leg) -> None:
+        leg.streams = True
+        self.milestones.revive(leg)
+
+
+def _iteration(leg: Leg, entry: Entry, row: Row) -> int | None:
+    """The request's output tokens before this step, from whichever attribute tells."""
+    if entry.iter is not None:
+        return entry.iter
+    if entry.iter_size is not None:
+        leg.prompt_steps += 1
+        return leg.iteration + entry.iter_size if leg.prompt_steps > 1 else 0
+    return {"prefill": 0, "decode": leg.iteration + 1}.get(named_batch_kind(row))

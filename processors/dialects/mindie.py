@@ -1,0 +1,245 @@
+"""Current MindIE: a single node, or the coordinator, prefill and decode processes of a split deployment."""
+
+from typing import ClassVar
+
+from processors.dialects.base import Handler
+from processors.dialects.generic import Generic
+from processors.leg import Bond, Leg, Outcome, Role
+from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS, Milestones
+from processors.rows import Entry, Id, Row
+from processors.watermarks import Process
+
+_ROLES = {"1": Role.PREFILL, "2": Role.DECODE}
+_OWN_DOMAINS = ("Coordinator", "Communication", "PullKVCache")
+
+
+def kv_capacity(process: Process) -> float:
+    blocks = process.meta.get("allocatableBlockNum") or process.meta.get("npuBlockNum", "")
+    return max(process.kv_capacity, int(blocks) if blocks.isdecimal() and len(blocks) < 18 else 0)
+
+
+class Mindie(Generic):
+    name = "mindie"
+    framework = "mindie"
+    ids_per_process = True
+    expected: ClassVar[dict[str, str]] = {
+        "httpReq": "every request: without its arrival it is partial",
+        "encode": "prompt tokens",
+        "Enqueue": "queue wait and the phases of TTFT",
+        "BatchSchedule": "queue wait, the phases of TTFT and batch sizes",
+        "Queue": "queue depth",
+        "Allocate": "preemptions and KV cache usage",
+        "sendResponse": "TTFT, TPOT and aborts",
+    }
+
+    def __init__(self, host: str, process: Process, milestones: Milestones) -> None:
+        super().__init__(host, process, milestones)
+        if process.role is Role.WHOLE:
+            process.role = _ROLES.get(process.meta.get("Role", ""), Role.WHOLE)
+        process.kv_capacity = kv_capacity(process)
+
+    @classmethod
+    def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
+        if row.domain in _OWN_DOMAINS:
+            return True
+        rid = row.attrs.rid
+        if row.name == "BatchSchedule" and row.attrs.batch_code is not None and isinstance(rid, list):
+            return any(isinstance(entry, Entry) and isinstance(entry.rid, str) for entry in rid)
+        has_meta = "Role" in process.meta or "npuBlockNum" in process.meta
+        return has_meta and (row.name, row.domain) == ("Enqueue", "Schedule") and isinstance(rid, str)
+
+    def events(self) -> dict[str, Handler]:
+        return {
+            "httpReq": self.on_request,
+            "encode": self.on_encode,
+            "Enqueue": self.on_enqueue,
+            "Dequeue": self.on_dequeue,
+            "Queue": self.note_queue,
+            "Allocate": self.on_allocate,
+            "Free": self.on_free,
+            "SwapOut": self.on_swap_out,
+            "SwapIn": self.on_swap_in,
+            "BatchSchedule": self.on_batch,
+            "sendResponse": self.on_response,
+            "DecodeEnd": self.on_decode_end,
+            "httpRes": self.on_http_response,
+            "RequestDispatch": self.on_dispatch,
+            "GenerateToken": self.on_generate_token,
+            "receiveReq": self.on_receive,
+            "sendReqToD": self.on_handover,
+            "sendReqToDSucc": self.on_handover_done,
+            "prefillRes": self.on_prefill_result,
+            "timeoutRes": self.on_timeout,
+            "decodeReq": self.on_decode_request,
+            "PullKVCache": self.on_pull,
+            "decodeReCompute": self.on_recompute,
+            "decodeRes": self.on_decode_result,
+        }
+
+    def find(self, rid: Id) -> Leg | None:
+        return self.open.get(str(rid))
+
+    def adopt(self, leg: Leg) -> None:
+        super().adopt(leg)
+        self._cast(leg, self.process.role)
+
+    def begin(self, key: str, row: Row, request_id: str | None = None, is_twin: bool = False) -> Leg | None:
+        if leg := super().begin(key, row):
+            self._cast(leg, self.process.role)
+        return leg
+
+    def _cast(self, leg: Leg, role: Role) -> None:
+        if role is not Role.WHOLE:
+            leg.bond, leg.role, self.process.role = Bond.SPLIT, role, role
+
+    # Every node
+
+    def on_enqueue(self, row: Row) -> None:
+        super().on_enqueue(row)
+        if self.process.role is Role.DECODE and row.attrs.queue == "waiting":
+            for leg in self.legs(row, create=False):
+                if not leg.arrived_ns:
+                    self.milestones.arrived(leg, row.end_ns)
+
+    def on_allocate(self, row: Row) -> None:
+        super().on_allocate(row)
+        self.note_kv_free(row, row.attrs.device_blocks)
+
+    def on_free(self, row: Row) -> None:
+        self.note_kv_free(row, row.attrs.device_blocks)
+
+    def on_swap_out(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            if not leg.preempted_since_ns:
+                leg.admissions += 1
+                self.milestones.preempted(leg, row.end_ns)
+
+    def on_swap_in(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            if leg.preempted_since_ns:
+                self.milestones.scheduled(leg, row.end_ns)
+
+    def on_batch(self, row: Row) -> None:
+        entries, open_legs = self.entries(row), self.open
+        for entry in entries:
+            leg = open_legs.get(entry.rid)
+            if leg and leg.token_ns and entry.iter and leg.admitted and not leg.preempted_since_ns:
+                leg.iteration = entry.iter  # all that a decode step adds; FASTPATH
+            elif leg := leg or self.resolve(entry.rid, row, create=True):
+                self.listed(leg, entry, row)
+        self.note_batch(row, self.batch_kind(row, entries), entries)
+
+    def on_response(self, row: Row) -> None:
+        """A last token and an abort look alike. It is an abort unless the end of a reply follows."""
+        for leg in self.legs(row):
+            if row.attrs.end_flag:
+                self._on_last_response(leg, row)
+            elif leg.role is Role.PREFILL and leg.outputs:
+                self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache
+            else:
+                self.milestones.output(leg, row.end_ns)
+
+    def _on_last_response(self, leg: Leg, row: Row) -> None:
+        if leg.outcome is Outcome.COMPLETED:
+            self.milestones.output(leg, row.end_ns)
+            self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
+        elif leg.outcome is not Outcome.RETRIED:
+            self.milestones.conclude(leg, Outcome.ABORTED, row.end_ns, LONG_WAIT_NS)
+
+    def on_decode_end(self, row: Row) -> None:
+        for leg in self.legs(row):
+            self.note_sizes(leg, row)
+            was_answered = leg.outcome is Outcome.ABORTED
+            self.milestones.conclude(
+                leg, Outcome.COMPLETED, self._complete(leg, row), 0 if was_answered else SHORT_WAIT_NS
+            )
+
+    def _complete(self, leg: Leg, row: Row) -> int:
+        """What looked like an abort was the last token. Returns when the reply ended."""
+        if leg.outcome is Outcome.ABORTED:
+            self.milestones.output(leg, leg.ended_ns)
+        return leg.ended_ns or row.end_ns
+
+    def on_http_response(self, row: Row) -> None:
+        """Only on a decode host, where it has the reply's size, does it mark the end."""
+        if row.attrs.reply_tokens is not None:
+            for leg in self.legs(row, create=False):
+                self.note_sizes(leg, row)
+                self.milestones.conclude(leg, Outcome.COMPLETED, self._complete(leg, row), SHORT_WAIT_NS)
+
+    # The coordinator
+
+    def on_dispatch(self, row: Row) -> None:
+        self.process.role = Role.COORDINATOR
+        for rid in self.own_ids(row):
+            if leg := self.open.get(rid) or self.arrive(rid, row):
+                leg.attempts += 1
+                leg.last_seen_ns = leg.last_attempt_ns = row.end_ns
+                self.milestones.context.touched.add(leg.request)
+
+    def on_generate_token(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            if row.attrs.phase == "decode":
+                self.milestones.missed_token(leg, row.end_ns)
+            self.milestones.output(leg, row.end_ns)
+            if str(row.attrs.is_last).lower() in ("true", "1"):
+                self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
+
+    # A prefill host
+
+    def on_receive(self, row: Row) -> None:
+        for leg in self.legs(row):
+            self._cast(leg, Role.PREFILL)
+
+    def on_handover(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            self._cast(leg, Role.PREFILL)
+            leg.handover_ns = row.end_ns
+
+    def on_handover_done(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            leg.handover_done_ns = row.end_ns
+            self._hand_over(leg, row, 0)
+
+    def on_prefill_result(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            self._cast(leg, Role.PREFILL)
+            self._hand_over(leg, row, SHORT_WAIT_NS)
+
+    def _hand_over(self, leg: Leg, row: Row, wait_ns: int) -> None:
+        if leg.outcome in (None, Outcome.HANDED_OVER):
+            self.milestones.conclude(leg, Outcome.HANDED_OVER, leg.ended_ns or row.end_ns, wait_ns)
+
+    def on_timeout(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            self._cast(leg, Role.PREFILL)
+            self.milestones.conclude(leg, Outcome.ABORTED, leg.ended_ns or row.end_ns)
+
+    # A decode host
+
+    def on_decode_request(self, row: Row) -> None:
+        for rid in self.own_ids(row):
+            if leg := self.arrive(rid, row):
+                self._cast(leg, Role.DECODE)
+
+    def on_pull(self, row: Row) -> None:
+        """Written by each rank's worker, about a request of the server process."""
+        for entry in self.entries(row):
+            for scope in self.milestones.scopes.values():
+                leg = scope.open.get(str(entry.rid))
+                if leg and leg.role is Role.DECODE and row.start_ns:
+                    leg.pull_start_ns = min(leg.pull_start_ns or row.start_ns, row.start_ns)
+                    leg.pull_end_ns = max(leg.pull_end_ns, row.end_ns)
+
+    def on_recompute(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            self._cast(leg, Role.DECODE)
+            self.milestones.preempted(leg, 0)
+            self.milestones.conclude(leg, Outcome.RETRIED, row.end_ns, SHORT_WAIT_NS)
+
+    def on_decode_result(self, row: Row) -> None:
+        for leg in self.legs(row, create=False):
+            self._cast(leg, Role.DECODE)
+            if leg.outcome is not Outcome.RETRIED:
+                self._complete(leg, row)
+                self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)

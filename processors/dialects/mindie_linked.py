@@ -1,0 +1,92 @@
+"""Older MindIE, whose engine numbers requests itself and links each number to the HTTP id."""
+
+from typing import ClassVar
+
+from processors.dialects.base import Handler
+from processors.dialects.generic import Generic
+from processors.dialects.mindie import kv_capacity
+from processors.leg import Leg
+from processors.milestones import Milestones
+from processors.rows import Id, Row
+from processors.watermarks import Process
+
+# Until its link comes, a number is kept apart from a client's id of the same digits.
+_UNLINKED = "\0"
+
+
+class MindieLinked(Generic):
+    name = "mindie_linked"
+    framework = "mindie"
+    ids_per_process = True
+    expected: ClassVar[dict[str, str]] = {
+        "httpReq": "every request: without its arrival it is partial",
+        "encode": "prompt tokens",
+        "Enqueue": "queue wait and the phases of TTFT",
+        "Allocate": "preemptions and KV cache usage",
+        "decode": "TTFT and TPOT",
+        "DecodeEnd": "output tokens and TPOT",
+    }
+
+    def __init__(self, host: str, process: Process, milestones: Milestones) -> None:
+        super().__init__(host, process, milestones)
+        process.kv_capacity = kv_capacity(process)
+
+    @classmethod
+    def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
+        return row.attrs.link_from is not None and row.attrs.link_to is not None
+
+    def events(self) -> dict[str, Handler]:
+        return super().events() | {"Link": self.on_link, "Free": self.on_free}
+
+    def adopt(self, leg: Leg) -> None:
+        super().adopt(leg)
+        if not leg.arrived_ns and leg.key.isdecimal() and leg.scope == self.scope_number:
+            self.scope.rekey(leg, _UNLINKED + leg.key)
+            leg.is_fragment = True
+
+    def _key(self, rid: Id) -> str:
+        if isinstance(rid, str) and (rid in self.open or rid not in self.scope.links):
+            return rid
+        return self.scope.links.get(str(rid), f"{_UNLINKED}{rid}")
+
+    def find(self, rid: Id) -> Leg | None:
+        return self.open.get(self._key(rid))
+
+    def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
+        key = self._key(rid)
+        leg = super().resolve(key, row, create)
+        if leg and key.startswith(_UNLINKED):
+            leg.is_fragment = True  # its HTTP id, if any row shows it, is the one reported
+        return leg
+
+    def on_link(self, row: Row) -> None:
+        if row.attrs.link_from is None or row.attrs.link_to is None:
+            return
+        http_id, number = str(row.attrs.link_from), str(row.attrs.link_to)
+        leg = super().resolve(http_id, row, create=True)
+        if leg is None:
+            return
+        self.scope.links[number] = http_id
+        early = self.open.get(_UNLINKED + number) or self.open.get(number)
+        if early and early is not leg and not early.arrived_ns:
+            early.is_fragment = True
+            leg.preemptions, leg.admissions, leg.rank = early.preemptions, early.admissions, early.rank
+            if early.queued_ns:
+                self.milestones.queued(leg, early.queued_ns)
+            if early.admitted:
+                self.milestones.scheduled(leg, early.scheduled_ns)
+            self.milestones.close(early, row.end_ns)
+
+    def on_enqueue(self, row: Row) -> None:
+        """A number that is queued after its request has closed is in use again, and awaits a new link."""
+        if isinstance(rid := row.attrs.rid, int) and row.attrs.queue == "waiting" and self.find(rid) is None:
+            self.scope.links.pop(str(rid), None)
+            self.scope.ended.pop(f"{_UNLINKED}{rid}", None)
+        super().on_enqueue(row)
+
+    def on_allocate(self, row: Row) -> None:
+        super().on_allocate(row)
+        self.on_free(row)
+
+    def on_free(self, row: Row) -> None:
+        self.note_kv_free(row, row.attrs.device_blocks)

@@ -1,0 +1,240 @@
+"""SGLang: the tokenizer, the detokenizer, and one of the schedulers that repeat each other's events."""
+
+import ast
+from typing import ClassVar
+
+from msgspec import UNSET
+
+from processors.dialects.base import Dialect, Handler, named_batch_kind
+from processors.leg import Bond, Leg, Outcome
+from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
+from processors.rows import Row
+from processors.spans import SECOND
+from processors.watermarks import Process
+
+_PROBE_PREFIX = "HEALTH_CHECK"
+_OWN_EVENTS = ("send_to_scheduler.dispatch", "HitCache", "allocate", "free", "PrefillEnd")
+_STEP_EVENTS = ("batchFrameworkProcessing", "postprocess")
+_UNLINKED_WAIT_NS = 5 * SECOND
+_MAX_LIST_TEXT = 100_000
+
+
+class Sglang(Dialect):
+    name = "sglang"
+    framework = "sglang"
+    bond = Bond.SHARED
+    expected: ClassVar[dict[str, str]] = {
+        "httpReq": "every request: without its arrival it is partial",
+        "Enqueue": "queue wait, the phases of TTFT and preemptions",
+        "Queue": "queue depth",
+        "HitCache": "the prefix-cache hit rate",
+        "allocate": "KV cache usage",
+        "batchFrameworkProcessing": "batch sizes and aborts",
+        "postprocess": "TTFT and TPOT",
+        "DecodeEnd": "completions and token counts",
+    }
+
+    @classmethod
+    def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
+        attrs = row.attrs
+        if row.name in _OWN_EVENTS or attrs.bootstrap_room is not UNSET:
+            return True
+        if row.name in _STEP_EVENTS and attrs.batch_type in ("prefill", "decode") and isinstance(attrs.rid, list):
+            return all(isinstance(rid, str) for rid in attrs.rid)
+        if row.name in ("detokenize", "httpRes"):
+            return (
+                cls.name in neighbours
+                and row.domain == "Request"
+                and (bool(attrs.stream) or not process.takes_requests)
+            )
+        is_enqueue = (row.name, row.domain, attrs.queue_name) == ("Enqueue", "Schedule", "WAITING")
+        return is_enqueue and attrs.queue_size is None and not process.takes_requests
+
+    def events(self) -> dict[str, Handler]:
+        return {
+            "httpReq": self.on_request,
+            "send_to_scheduler.dispatch": self.on_dispatch,
+            "Enqueue": self.on_enqueue,
+            "Queue": self.note_queue,
+            "HitCache": self.on_cache_hit,
+            "Dequeue": self.on_dequeue,
+            "allocate": self.on_kv,
+            "free": self.on_kv,
+            "batchFrameworkProcessing": self.on_batch,
+            "postprocess": self.on_step_done,
+            "DecodeEnd": self.on_end,
+            "PrefillEnd": self.on_end,
+            "detokenize": self.on_detokenize,
+            "httpRes": self.on_http_response,
+        }
+
+    def begin(self, key: str, row: Row, request_id: str | None = None, is_twin: bool = False) -> Leg | None:
+        return None if key.startswith(_PROBE_PREFIX) else super().begin(key, row)
+
+    def adopt(self, leg: Leg) -> None:
+        super().adopt(leg)
+        if leg.key.startswith(_PROBE_PREFIX):
+            leg.arrived_ns, leg.is_fragment = 0, True
+
+    # The tokenizer and the detokenizer
+
+    def on_request(self, row: Row) -> None:
+        for text in self.own_ids(row):
+            members = _members(text)
+            for rid in members or [text]:
+                # Each member of a batched call repeats the whole list.
+                earlier = self.open.get(rid) if members else None
+                if earlier is None or row.end_ns - earlier.arrived_ns > SHORT_WAIT_NS:
+                    self.arrive(rid, row)
+
+    def on_dispatch(self, row: Row) -> None:
+        """With n>1 the children get fresh ids, and the id that arrived is never sent on: it cannot be measured."""
+        self.process.takes_requests = True
+        for leg in self.legs(row):
+            leg.dispatched = True
+            if leg.guessed_end:
+                self._runs_on(leg)
+            if not leg.arrived_ns:
+                for parent in self.milestones.legs_of(self.process):
+                    if parent.arrived_ns and not (parent.dispatched or parent.queued_ns or parent.outcome):
+                        self._guess_end(parent, Outcome.OPEN, row.end_ns, _UNLINKED_WAIT_NS)
+
+    def on_detokenize(self, row: Row) -> None:
+        self.milestones.state.last_output_ns = row.end_ns
+        for leg in self.legs(row, create=False):
+            if leg.candidate_ns:
+                self.milestones.confirm_token(leg)
+
+    def on_http_response(self, row: Row) -> None:
+        self.process.takes_requests = True
+        for leg in self.legs(row, create=False):
+            self.milestones.confirm_token(leg)
+            if row.attrs.stream is False and leg.outputs == 1 and leg.output_tokens is None:
+                self._guess_end(leg, Outcome.COMPLETED, leg.last_token_ns, SHORT_WAIT_NS)
+
+    # A scheduler
+
+    def _scheduled_here(self, row: Row, create: bool = True) -> list[Leg]:
+        """The row's legs. Of two schedulers that name the same request, the one with the higher pid is an echo."""
+        process, legs = self.process, self.legs(row, create)
+        for leg in legs:
+            if leg.scheduler == process.number:
+                continue
+            other = self.milestones.processes.get(leg.scheduler)
+            if other and not other.gap and not other.is_echo:
+                if other.pid < process.pid:
+                    process.is_echo = True
+                    return []
+                other.is_echo = other.pid != process.pid
+            if other and other.is_echo and other.number in leg.processes:
+                leg.processes.remove(other.number)
+            leg.scheduler, leg.rank = process.number, process.rank
+            self.involve(leg)
+        return legs
+
+    def on_enqueue(self, row: Row) -> None:
+        for leg in self._scheduled_here(row):
+            leg.preemptions = leg.preemptions or 0
+            self._runs_on(leg)
+            if not leg.admitted:
+                self.milestones.queued(leg, row.end_ns)
+            elif (leg.has_output or leg.candidate_ns) and not leg.preempted_since_ns:
+                self.milestones.confirm_token(leg)  # only a request that decodes is retracted
+                self.milestones.preempted(leg, row.end_ns)
+
+    def on_cache_hit(self, row: Row) -> None:
+        for leg in self._scheduled_here(row, create=False):
+            self.note_cache_hit(leg, row.attrs.hit_rate)
+
+    def on_dequeue(self, row: Row) -> None:
+        for leg in self._scheduled_here(row, create=False):
+            self.milestones.scheduled(leg, row.end_ns)
+
+    def on_kv(self, row: Row) -> None:
+        if row.attrs.free_blocks is not None:
+            self.note_kv_free(row, row.attrs.free_blocks + (row.attrs.evictable_blocks or 0))
+
+    def on_batch(self, row: Row) -> None:
+        kind, legs = named_batch_kind(row), self._scheduled_here(row)
+        if self.process.is_echo:
+            return
+        for leg in legs:
+            self._runs_on(leg)
+            if kind == "decode":
+                self._decodes(leg, row)
+                continue
+            self.schedule_in(leg, row)
+            if not leg.has_output:
+                leg.prompt_steps += 1
+                self.milestones.propose_token(leg, 0)
+        self._note_departures(legs, kind)
+        self.note_batch(row, kind, self.entries(row))
+
+    def _decodes(self, leg: Leg, row: Row) -> None:
+        """A decode step proves that the prompt's last chunk has been scheduled, if not yet that it is back."""
+        if not leg.admitted or leg.preempted_since_ns:
+            self.milestones.scheduled(leg, 0)
+        if not leg.has_output and not leg.prompt_steps:
+            self.milestones.confirm_token(leg)
+            self.milestones.missed_token(leg, row.end_ns)
+
+    def _note_departures(self, legs: list[Leg], kind: str) -> None:
+        """Neither an abort nor an end at the first token has an event: the request is just not in the next batch."""
+        running = dict.fromkeys(leg.key for leg in legs)
+        for key in self.process.running:
+            if key in running or (leg := self.open.get(key)) is None or leg.outcome or leg.preempted_since_ns:
+                continue
+            if kind != "decode" or not leg.has_output:
+                running[key] = None
+            else:
+                outcome = Outcome.COMPLETED if leg.outputs == 1 and leg.token_ns else Outcome.ABORTED
+                self._guess_end(leg, outcome, leg.last_seen_ns, LONG_WAIT_NS)
+        self.process.running = list(running)
+
+    def on_step_done(self, row: Row) -> None:
+        is_decode = named_batch_kind(row) == "decode"
+        for leg in self._scheduled_here(row, create=False):
+            if is_decode:
+                self.milestones.confirm_token(leg)
+                self.milestones.missed_token(leg, row.end_ns)
+            else:
+                leg.prompt_steps = max(0, leg.prompt_steps - 1)
+            has_ended = leg.outcome is Outcome.COMPLETED and not leg.guessed_end
+            if leg.has_output or has_ended:
+                self.milestones.output(leg, row.end_ns)
+            elif not leg.prompt_steps:
+                self.milestones.propose_token(leg, row.end_ns)
+            if has_ended:
+                self.milestones.conclude(leg, Outcome.COMPLETED, leg.ended_ns)
+
+    def on_end(self, row: Row) -> None:
+        """It lies inside the last step's `postprocess`, whose end is the last token."""
+        for leg in self._scheduled_here(row):
+            self.note_sizes(leg, row)
+            self.milestones.confirm_token(leg)
+            if (leg.output_tokens or 0) > 1:
+                self.milestones.missed_token(leg, row.end_ns)
+            leg.guessed_end = False
+            self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns, SHORT_WAIT_NS)
+
+    def _guess_end(self, leg: Leg, outcome: Outcome, at_ns: int, wait_ns: int) -> None:
+        if leg.outcome is None:
+            leg.guessed_end = True
+            self.milestones.conclude(leg, outcome, at_ns, wait_ns)
+
+    def _runs_on(self, leg: Leg) -> None:
+        if leg.guessed_end:
+            leg.guessed_end = False
+            self.milestones.revive(leg)
+
+
+def _members(text: str) -> list[str]:
+    """The ids of a batched call, which arrive as the text of a Python list. Any other id has none."""
+    if not text.startswith(("['", '["')) or len(text) > _MAX_LIST_TEXT:
+        return []
+    try:
+        members = ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return []
+    is_ids = isinstance(members, list) and all(isinstance(rid, str) and rid.isprintable() for rid in members)
+    return members if is_ids else []

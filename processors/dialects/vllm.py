@@ -1,0 +1,239 @@
+"""vLLM v1: the front end and the engine cores. The workers' rows add nothing."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from processors.aggregates import SEPARATOR
+from processors.dialects.base import STEPS_IN_FLIGHT, Dialect, Handler, named_batch_kind, tokens
+from processors.identity import parent_of, without_suffix
+from processors.leg import Bond, Leg, Outcome, Sequence
+from processors.metrics import QUEUE_DEPTH
+from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
+from processors.rows import Entry, Id, Row
+from processors.rules import MAX_SEQUENCES
+from processors.spans import SECOND
+from processors.watermarks import Process
+
+_FRONT_EVENTS = ("httpReq", "httpRes", "detokenize")
+_TWIN_WINDOW_NS = 60 * SECOND
+# Under priority scheduling nothing marks a preemption, so only a later step tells it from an abort.
+_UNREPORTED_PREEMPTION_WAIT_NS = 60 * SECOND
+_TOKENS_NEVER_SEEN = 64
+
+
+class Vllm(Dialect):
+    name = "vllm"
+    framework = "vllm"
+    bond = Bond.SHARED
+    expected: ClassVar[dict[str, str]] = {
+        "httpReq": "every request: without its arrival it is partial",
+        "Enqueue": "queue wait, the phases of TTFT, queue depth and preemptions",
+        "KVCacheStatus": "KV cache usage between requests",
+        "CacheHitRate": "the prefix-cache hit rate",
+        "Free": "aborts, which then expire",
+        "detokenize": "TTFT and TPOT",
+        "httpRes": "completions, which then look like aborts",
+    }
+
+    @classmethod
+    def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
+        if row.domain == "Schedule.KVCache" or (row.name, row.domain) == ("modelExec", "Execute"):
+            return True
+        if row.domain == "Engine":
+            return row.name in _FRONT_EVENTS
+        attrs = row.attrs
+        if row.domain != "Schedule" or process.takes_requests:
+            return False
+        if row.name == "batchFrameworkProcessing" and isinstance(attrs.rid, list):
+            return any(isinstance(entry, Entry) and entry.num_prompt_tokens is not None for entry in attrs.rid)
+        is_sized = attrs.queue_size is not None or cls.name in neighbours
+        return row.name in ("Enqueue", "Dequeue") and attrs.queue_name in ("WAITING", "RUNNING") and is_sized
+
+    def events(self) -> dict[str, Handler]:
+        return {
+            "httpReq": self.on_request,
+            "Enqueue": self.on_enqueue,
+            "CacheHitRate": self.on_cache_hit,
+            "Dequeue": self.on_dequeue,
+            "KVCacheStatus": self.on_kv_status,
+            "batchFrameworkProcessing": self.on_batch,
+            "modelExec": self.on_execute,
+            "Free": self.on_free,
+            "httpRes": self.on_answer,
+            "detokenize": self.on_detokenize,
+        }
+
+    # A leg is filed under its external id until the engine's first row names it, and then under its internal id.
+
+    def find(self, rid: Id) -> Leg | None:
+        return next((leg for _, leg in self._candidates(str(rid))), None)
+
+    def _candidates(self, rid: str) -> Iterator[tuple[str, Leg]]:
+        """The legs that `rid` may name, likeliest first, each with the internal id that it would then have."""
+        for internal in filter(None, (rid, parent_of(rid))):
+            if (leg := self.open.get(internal)) or ((leg := self.open.get(without_suffix(internal))) and not leg.sequences):
+                yield internal, leg
+
+    def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
+        rid = str(rid)
+        for internal, leg in self._candidates(rid):
+            self.scope.rekey(leg, internal)
+            return leg
+        internal = parent_of(rid) or rid
+        if any(self.scope.has_just_ended(key, row.end_ns) for key in (rid, internal, without_suffix(internal))):
+            return None
+        return self.begin(internal, row, without_suffix(internal)) if create else None
+
+    def _named(self, row: Row, create: bool = True) -> Iterator[tuple[Leg, Sequence, Entry]]:
+        open_legs, end_ns = self.open, row.end_ns
+        for entry in self.entries(row):
+            rid = str(entry.rid)
+            leg = open_legs.get(rid) or self.resolve(rid, row, create)
+            if leg is None:
+                continue
+            sequence = leg.sequences.get(rid)
+            if sequence is None:
+                if len(leg.sequences) >= MAX_SEQUENCES:
+                    continue
+                sequence = leg.sequences[rid] = Sequence()
+                leg.forked |= rid != leg.key
+                self._review(leg)
+            if end_ns > leg.last_seen_ns:
+                leg.last_seen_ns = end_ns
+            yield leg, sequence, entry
+
+    # The front end
+
+    def on_request(self, row: Row) -> None:
+        for rid in self.own_ids(row):
+            earlier = self.open.get(rid)
+            if earlier and not earlier.sequences and 0 < row.start_ns - earlier.arrived_ns < _TWIN_WINDOW_NS:
+                if twin := self.begin(rid, row, is_twin=True):
+                    self.milestones.arrived(twin, row.start_ns)
+            else:
+                self.arrive(rid, row)
+
+    def on_answer(self, row: Row) -> None:
+        self.process.takes_requests = True
+        for leg, sequence, _ in self._named(row):
+            # The size is read before the last output is counted.
+            reply = tokens(row.attrs.reply_tokens)
+            sequence.answered_ns, sequence.tokens = row.end_ns, None if reply is None else reply + 1
+            leg.prompt_tokens = tokens(row.attrs.prompt_tokens) or leg.prompt_tokens
+            self._review(leg)
+
+    def on_detokenize(self, row: Row) -> None:
+        self.process.takes_requests = True
+        end_ns, output = row.end_ns, self.milestones.output
+        for leg, sequence, _ in self._named(row):
+            output(leg, end_ns)
+            sequence.first_token_ns, sequence.last_token_ns = sequence.first_token_ns or end_ns, end_ns
+            if sequence.answered_ns:
+                sequence.delivered = True
+                self._review(leg)
+
+    # An engine core
+
+    def on_enqueue(self, row: Row) -> None:
+        self.note_queue(row)
+        if row.attrs.queue != "waiting":
+            return
+        for leg, sequence, _ in self._named(row):
+            self.involve(leg)
+            leg.rank, leg.preemptions = self.rank(row), leg.preemptions or 0
+            if sequence.admitted:
+                self._preempt(leg, sequence, row.end_ns)
+            elif not leg.has_output:
+                self.milestones.queued(leg, row.end_ns)
+
+    def _preempt(self, leg: Leg, sequence: Sequence, at_ns: int) -> None:
+        if not sequence.preempted:
+            self.milestones.preempted(leg, at_ns)
+        sequence.preempted, sequence.freed_ns = True, 0
+        self._review(leg)
+
+    def on_cache_hit(self, row: Row) -> None:
+        for leg, _, _ in self._named(row, create=False):
+            self.note_cache_hit(leg, row.attrs.hit_cache)
+
+    def on_dequeue(self, row: Row) -> None:
+        self.note_queue(row)
+        if row.attrs.queue == "waiting":
+            for leg, sequence, _ in self._named(row, create=False):
+                if self._admit(leg, sequence):
+                    self.milestones.scheduled(leg, row.end_ns)
+
+    @staticmethod
+    def _admit(leg: Leg, sequence: Sequence) -> bool:
+        """Whether the request runs with this: it waits again for as long as any of its sequences does."""
+        sequence.admitted, sequence.preempted = True, False
+        return not any(other.preempted for other in leg.sequences.values())
+
+    def on_kv_status(self, row: Row) -> None:
+        self.note_kv_usage(row, row.attrs.usage)
+
+    def on_batch(self, row: Row) -> None:
+        self.process.reports_batches = True
+        self._step(row)
+
+    def on_execute(self, row: Row) -> None:
+        if not self.process.reports_batches:
+            self._step(row)
+
+    def _step(self, row: Row) -> None:
+        for leg, sequence, entry in self._named(row):
+            if sequence.freed_ns and row.start_ns > sequence.freed_ns:
+                self._preempt(leg, sequence, sequence.freed_ns)
+            if not leg.has_output:
+                self._check_for_lost_rows(leg, sequence, entry, row)
+            if (sequence.preempted or not sequence.admitted) and self._admit(leg, sequence):
+                self.schedule_in(leg, row)
+        self.note_batch(row, named_batch_kind(row), self.entries(row))
+
+    def _check_for_lost_rows(self, leg: Leg, sequence: Sequence, entry: Entry, row: Row) -> None:
+        """`iter` counts the steps that listed the id, whether or not profiling was on."""
+        leg.prompt_tokens = tokens(entry.num_prompt_tokens) or leg.prompt_tokens
+        previous, sequence.iteration = sequence.iteration, tokens(entry.iter)
+        lost_steps = bool(entry.iter) if previous is None else (entry.iter or 0) - previous > STEPS_IN_FLIGHT
+        if lost_steps and not leg.admitted:
+            self.milestones.scheduled(leg, 0)
+        if entry.num_computed_tokens is not None and entry.num_prompt_tokens is not None:
+            decoded = entry.num_computed_tokens - entry.num_prompt_tokens
+            if (
+                decoded >= 0
+                if lost_steps
+                else decoded > _TOKENS_NEVER_SEEN and not self.milestones.state.last_output_ns
+            ):
+                self.milestones.missed_token(leg, row.end_ns)
+
+    def on_free(self, row: Row) -> None:
+        """The sequence has finished, been preempted or been aborted. Other rows, or their absence, say which."""
+        self.note_kv_usage(row, row.attrs.usage)
+        was_running = True
+        for leg, sequence, _ in self._named(row, create=False):
+            sequence.freed_ns, was_running = row.end_ns, sequence.admitted and not sequence.preempted
+            self._review(leg)
+        # Leaving a queue for good is not reported.
+        labels = self.rank(row) + SEPARATOR + ("running" if was_running else "waiting")
+        if depth := self.milestones.state.gauges.get(QUEUE_DEPTH.name, {}).get(labels):
+            self.set_gauge(QUEUE_DEPTH, labels, row, max(depth - 1, 0))
+
+    def _review(self, leg: Leg) -> None:
+        """The request ends when every sequence seen has ended."""
+        sequences = leg.sequences.values()
+        if not all(sequence.answered_ns or sequence.freed_ns for sequence in sequences):
+            if leg.outcome:
+                self.milestones.revive(leg)
+        elif all(sequence.answered_ns for sequence in sequences):
+            counts = [sequence.tokens for sequence in sequences if sequence.tokens is not None]
+            leg.output_tokens = sum(counts) if len(counts) == len(sequences) else None
+            ended_ns = max(max(sequence.answered_ns, sequence.last_token_ns) for sequence in sequences)
+            is_whole = not leg.forked and all(sequence.delivered for sequence in sequences)
+            self.milestones.conclude(leg, Outcome.COMPLETED, ended_ns, 0 if is_whole else SHORT_WAIT_NS)
+        else:
+            ended_ns = max(sequence.freed_ns or sequence.answered_ns for sequence in sequences)
+            self.milestones.conclude(leg, Outcome.ABORTED, ended_ns, self._abort_wait_ns(leg))
+
+    def _abort_wait_ns(self, leg: Leg) -> int:
+        is_reported = any(self.milestones.processes[number].reports_batches for number in leg.processes)
+        return LONG_WAIT_NS if is_reported or not leg.admitted else _UNREPORTED_PREEMPTION_WAIT_NS

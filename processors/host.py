@@ -1,0 +1,254 @@
+"""One serving host: takes in its chunks and spans, and plays their rows to the dialects in order of time."""
+
+import re
+from collections import defaultdict
+
+import msgspec
+from msgspec import Struct, field
+
+from processors import rows
+from processors.aggregates import Tally
+from processors.context import Context
+from processors.dialects.base import Dialect, rank_label
+from processors.dialects.detect import BY_NAME, detect
+from processors.dialects.generic import Generic
+from processors.finished import Refusal
+from processors.identity import AFTERLIFE_NS
+from processors.leg import Role
+from processors.metrics import SPANS, SPANS_REFUSED
+from processors.milestones import EngineState, Milestones
+from processors.rows import Row
+from processors.spans import MILLISECOND, BadRow, Chunk, Group, Span
+from processors.vocabulary import ALL_NEEDED
+from processors.watermarks import RESUMED, Process, Timeline
+
+_REASON = re.compile(r"[a-z0-9_]{1,32}")
+_MAX_REASONS = 32
+
+
+class HostState(Struct, omit_defaults=True):
+    label: str
+    """The host label of its series: its own name, unless there were too many hosts when it appeared."""
+    timeline: Timeline = field(default_factory=Timeline)
+    engine: EngineState = field(default_factory=EngineState)
+    stamp_ms: int = 0
+    """The timestamp of its newest record."""
+    has_begun: bool = False
+    has_prefilled: bool = False
+    """Some request ended here with its first token."""
+    tidied_ns: int = 0
+
+
+def plain_key(pid: int) -> str:
+    return f"json/{pid}"
+
+
+class Host:
+    def __init__(self, name: str, state: HostState, tally: Tally, context: Context) -> None:
+        self.name, self.state, self.timeline, self.tally, self._context = name, state, state.timeline, tally, context
+        self.processes = {process.number: process for process in state.timeline.processes.values()}
+        self.following = [process for process in self.processes.values() if not process.retired]
+        self.milestones = Milestones(state.engine, self.processes, tally, context)
+        self.dialect_names = {process.dialect for process in self.processes.values()}
+        self._dialects: dict[int, Dialect] = {}
+        self._timeout_ms = context.rules.source_timeout_ns // MILLISECOND
+
+    # What comes in
+
+    def receive_chunk(self, chunk: Chunk, now_ms: int) -> None:
+        process = self._process(chunk.source.key, chunk.source.pid)
+        if chunk.source.meta != process.meta:
+            self._note_meta(process, chunk.source.meta)
+        seen, promised_ns, was_retired = process.rowid, process.watermark_ns, process.retired
+        if chunk.after_rowid < seen:
+            self.tally.add(SPANS, "duplicate", min(seen, chunk.last_rowid) - chunk.after_rowid)
+            chunk = _past(chunk, seen)
+        elif chunk.after_rowid > seen > 0:
+            self.tally.add(SPANS, "skipped", chunk.after_rowid - seen)
+        self.timeline.note_chunk(process, chunk, now_ms)
+        if was_retired and (not process.retired or chunk.groups):
+            self._follow(process)
+        if chunk.last_rowid > seen:
+            count = chunk.last_rowid - max(seen, chunk.after_rowid)
+            self._hold(process, chunk.groups, chunk.bad_rows, count, promised_ns, f"{chunk.source.file} row")
+
+    def receive_spans(self, pid: int, spans: list[Span], now_ms: int) -> None:
+        process = self._process(plain_key(pid), pid)
+        promised_ns = process.watermark_ns
+        if process.retired:
+            self._follow(process)
+        self.timeline.note_spans(process, sorted(span.end_ns for span in spans), now_ms)
+        self._hold(process, _grouped(spans), [], len(spans), promised_ns, f"pid {pid} span")
+
+    def _process(self, key: str, pid: int) -> Process:
+        process = self.timeline.processes.get(key)
+        if process is None:
+            process = self.timeline.add_process(key, pid)
+            self.processes[process.number] = process
+            self._follow(process)
+        return process
+
+    def _follow(self, process: Process) -> None:
+        process.retired = False
+        self.following.append(process)
+
+    def _note_meta(self, process: Process, meta: dict[str, str]) -> None:
+        """vLLM records an engine's rank in the metadata of its workers."""
+        process.meta = meta
+        process.rank = rank_label(meta.get("dpRankId", "")) or process.rank
+        self._dialects.pop(process.number, None)
+        ranks = {other.meta.get("ppid"): other.rank for other in self.following if "dpRankId" in other.meta}
+        for parent in self.following:
+            parent.rank = parent.rank or ranks.get(str(parent.pid), "")
+
+    def _hold(
+        self, process: Process, groups: list[Group], bad: list[BadRow], count: int, promised_ns: int, where: str
+    ) -> None:
+        wanted = self._dialect(process).handlers if process.dialect != Generic.name else ALL_NEEDED
+        parsed: list[Row] = []
+        for group in groups:
+            if group.name in wanted and not process.is_echo:
+                good, refused = rows.parse(group, process.number)
+                parsed += good
+                bad = bad + refused if refused else bad
+        for bad_row in bad:
+            self._refuse(f"{where} {bad_row.rowid}", bad_row.reason)
+        self.tally.add(SPANS, "unused", max(0, count - len(parsed) - len(bad)))
+        late_ns = min(promised_ns, process.watermark_ns) - self._context.rules.source_timeout_ns
+        if parsed and min(map(rows.end_of, parsed)) < late_ns:
+            self._play_late([row for row in parsed if row.end_ns < late_ns])
+            parsed = [row for row in parsed if row.end_ns >= late_ns]
+        self.tally.add(SPANS, "used", len(parsed))
+        self.timeline.held += parsed
+
+    def _refuse(self, position: str, reason: str) -> None:
+        known = self.tally.labels_of(SPANS_REFUSED)
+        if reason not in known and (len(known) >= _MAX_REASONS or not _REASON.fullmatch(reason)):
+            reason = "other"
+        self.tally.add(SPANS, "refused")
+        self.tally.add(SPANS_REFUSED, reason)
+        self._context.output.refusals.append(Refusal(self._context.service, self.name, position, reason))
+
+    # Playing rows
+
+    def advance(self, now_ms: int) -> None:
+        """Play what the watermarks allow. If every source has closed, or none is heard of for long, settle all."""
+        if (now_ms - self.timeline.heard_ms) * MILLISECOND > self._context.rules.give_up_ns:
+            self.end()
+        else:
+            self._play_released(self.timeline.release(self.following, now_ms, self._timeout_ms))
+
+    def depends_on_time(self, now_ms: int) -> bool:
+        return self.is_silent(now_ms) or any(process.plain for process in self.following)
+
+    def end(self) -> None:
+        self._play_released(self.timeline.end(self.following))
+
+    def _play_released(self, released: list[Row]) -> None:
+        timeline, milestones = self.timeline, self.milestones
+        self.following = [process for process in self.following if not process.retired]
+        self._play(released)
+        milestones.fire_timers(timeline.clock_ns, timeline.proven_ns)
+        if timeline.ended:
+            milestones.close_all(milestones.legs.values(), timeline.clock_ns)
+            for row in timeline.held:
+                if row.tie_break >= 0:
+                    self._refuse(f"{row.name} at {row.end_ns}", "far_future")
+            timeline.held.clear()
+        if abs(timeline.clock_ns - self.state.tidied_ns) > AFTERLIFE_NS:
+            self.state.tidied_ns = timeline.clock_ns
+            for scope in milestones.scopes.values():
+                scope.forget(timeline.clock_ns)
+
+    def _play_late(self, late: list[Row]) -> None:
+        self.tally.add(SPANS, "late", len(late))
+        self.milestones.late = True
+        self._play(sorted(late, key=rows.in_order))
+        self.milestones.late = False
+
+    def _play(self, ordered: list[Row]) -> None:
+        milestones, dialects, proven_ns = self.milestones, self._dialects, self.timeline.proven_ns
+        self.state.has_begun |= bool(ordered)
+        for row in ordered:
+            if row.end_ns > milestones.next_due_ns:
+                milestones.fire_timers(row.end_ns, min(row.end_ns, proven_ns))
+            dialect = dialects.get(row.process) or self._dialect(self.processes[row.process])
+            process = dialect.process
+            if row.tie_break < 0:
+                self._change_sight(process, row)
+            elif not process.is_echo:
+                if type(dialect) is Generic and (proven := detect(row, process, self.dialect_names)):
+                    dialect = self._switch(process, proven)
+                if handler := dialect.handlers.get(row.name):
+                    handler(row)
+
+    def _change_sight(self, process: Process, row: Row) -> None:
+        if row.name == RESUMED:
+            self.milestones.regain_sight(process, row.end_ns)
+        else:
+            self.milestones.lose_sight(process, row.name, row.end_ns)
+
+    def _dialect(self, process: Process) -> Dialect:
+        if process.number not in self._dialects:
+            self._dialects[process.number] = BY_NAME[process.dialect](self.name, process, self.milestones)
+        return self._dialects[process.number]
+
+    def _switch(self, process: Process, proven: type[Dialect]) -> Dialect:
+        process.dialect = proven.name
+        self.dialect_names.add(proven.name)
+        del self._dialects[process.number]
+        dialect = self._dialect(process)
+        for leg in self.milestones.legs_of(process):
+            if leg.framework == Generic.framework:
+                dialect.adopt(leg)
+        return dialect
+
+    # What other hosts' requests ask of this one
+
+    def is_silent(self, now_ms: int) -> bool:
+        return now_ms - self.timeline.heard_ms > self._timeout_ms
+
+    def plays(self, role: Role) -> bool:
+        return any(process.role is role for process in self.following)
+
+    @property
+    def takes_requests(self) -> bool:
+        return any(process.takes_requests for process in self.processes.values())
+
+    def forget_a_source(self) -> bool:
+        """Make room by dropping the cursor of the retired source that was first seen, if nothing refers to it."""
+        in_use = {row.process for row in self.timeline.held}
+        in_use.update(number for leg in self.milestones.legs.values() for number in leg.processes)
+        for key, process in self.timeline.processes.items():
+            if process.retired and process.number not in in_use:
+                del self.timeline.processes[key], self.processes[process.number]
+                self._dialects.pop(process.number, None)
+                return True
+        return False
+
+
+def _past(chunk: Chunk, rowid: int) -> Chunk:
+    """The chunk without the rows that were sent before."""
+    groups = [rows.rows_after(group, rowid) for group in chunk.groups if group.rowids[-1] > rowid]
+    bad_rows = [bad for bad in chunk.bad_rows if bad.rowid > rowid]
+    return msgspec.structs.replace(chunk, groups=groups, bad_rows=bad_rows)
+
+
+def _grouped(spans: list[Span]) -> list[Group]:
+    members: dict[tuple[str, str], list[tuple[int, Span]]] = defaultdict(list)
+    for index, span in enumerate(spans):
+        name = "Link" if "from" in span.attrs and "to" in span.attrs else span.name
+        if name in ALL_NEEDED:
+            members[name, span.domain].append((index, span))
+    return [
+        Group(
+            name,
+            domain,
+            [index for index, _ in group],
+            [span.start_ns for _, span in group],
+            [span.end_ns for _, span in group],
+            [span.tid for _, span in group],
+            msgspec.json.encode([span.attrs for _, span in group]),
+        )
+        for (name, domain), group in members.items()
+    ]

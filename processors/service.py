@@ -1,0 +1,144 @@
+"""One service's share of the log: its clock, its hosts and its requests."""
+
+from collections import defaultdict
+
+from msgspec import Struct, field
+
+from processors.aggregates import Buckets, Tally, Totals
+from processors.assembly import Assembly, AssemblyState
+from processors.context import Context
+from processors.finished import Output, Refusal
+from processors.host import Host, HostState, plain_key
+from processors.leg import Leg
+from processors.metrics import OVERFLOW, RECORDS_REFUSED
+from processors.observer import Observer
+from processors.peers import Peers
+from processors.rules import MAX_NAME_LENGTH, MAX_SOURCES, Rules
+from processors.spans import MILLISECOND, Record, Span
+
+_MAX_STEP_MS = 2000
+_MAX_STEP_BACK_MS = 3_600_000
+_DORMANT_HOSTS_PER_HOST = 4
+
+
+class ServiceState(Struct, omit_defaults=True):
+    stamp_ms: int = 0
+    clock_ms: int = 0
+    """Log time. It follows the records' timestamps, but a gap in them, as in a broker outage, hardly moves it."""
+    newest_host_ms: int = 0
+    hosts: dict[str, HostState] = {}
+    totals: dict[str, Totals] = {}
+    """By host label."""
+    own_totals: Totals = field(default_factory=Totals)
+    assembly: AssemblyState = field(default_factory=AssemblyState)
+
+
+class Service:
+    def __init__(
+        self, name: str, state: ServiceState, rules: Rules, buckets: Buckets, observer: Observer | None
+    ) -> None:
+        self.name, self.state, self.rules = name, state, rules
+        self._context = Context(name, rules, buckets, observer, self._admit)
+        self.tally = Tally(state.own_totals, buckets)
+        self.assembly = Assembly(state.assembly, self._context)
+        self.hosts = {host: self._host_from(host, host_state) for host, host_state in state.hosts.items()}
+        self._sources = sum(len(host.processes) for host in self.hosts.values())
+        legs = [leg for request in self.assembly.requests.values() for leg in request.legs if not leg.closed_ns]
+        for leg in sorted(legs, key=lambda leg: leg.serial):
+            self.hosts[leg.host].milestones.hold(leg)
+        self._context.touched.clear()
+
+    def _admit(self, leg: Leg) -> bool:
+        return self.assembly.admit(leg)
+
+    def add(self, record: Record) -> Output:
+        output = self._context.output = Output()
+        now_ms = self._keep_time(record.stamp_ms)
+        for fault in record.faults:
+            self.tally.add(RECORDS_REFUSED, fault.reason)
+        for chunk in record.chunks:
+            if host := self._host_for(chunk.source.host, chunk.source.key, record):
+                host.receive_chunk(chunk, now_ms)
+        producers: dict[tuple[str, int], list[Span]] = defaultdict(list)
+        for span in record.spans:
+            producers[span.host, span.pid].append(span)
+        for (name, pid), spans in producers.items():
+            if host := self._host_for(name, plain_key(pid), record):
+                host.receive_spans(pid, spans, now_ms)
+        for host in self.hosts.values():
+            # A host that did not speak changes only with time: by falling silent, or if its watermark is our guess.
+            if host.following and (host.timeline.heard_ms == now_ms or host.depends_on_time(now_ms)):
+                host.advance(now_ms)
+        # One shipper that ends several hosts at once has read a gathered capture: no other host is to come.
+        is_gathered = any(chunk.source.host != record.chunks[0].source.host for chunk in record.chunks)
+        self._settle(final=is_gathered and not any(host.following for host in self.hosts.values()))
+        return output
+
+    def finish(self) -> Output:
+        output = self._context.output = Output()
+        for host in self.hosts.values():
+            host.end()
+        self._settle(final=True)
+        return output
+
+    @property
+    def awaits_time(self) -> bool:
+        return bool(self.assembly.requests) or any(host.timeline.held for host in self.hosts.values())
+
+    def is_dormant(self, host: Host, stamp_ms: int) -> bool:
+        """A dormant host has no series, but keeps its totals, so that they do not fall should it come back."""
+        return (stamp_ms - host.state.stamp_ms) * MILLISECOND > self.rules.host_expiry_ns and not host.milestones.legs
+
+    def _settle(self, final: bool) -> None:
+        if final or self._context.touched or self.assembly.state.waiting:
+            self.assembly.settle(
+                Peers(self.hosts, self._context, self.state.clock_ms, self.state.newest_host_ms, final)
+            )
+
+    def _keep_time(self, stamp_ms: int) -> int:
+        state = self.state
+        step_ms = stamp_ms - state.stamp_ms
+        if step_ms > 0 or step_ms < -_MAX_STEP_BACK_MS:
+            state.stamp_ms, state.clock_ms = stamp_ms, state.clock_ms + min(max(step_ms, 0), _MAX_STEP_MS)
+        return state.clock_ms
+
+    def _host_for(self, name: str, source_key: str, record: Record) -> Host | None:
+        """The host of a source, unless the source is new and a limit forbids it."""
+        host = self.hosts.get(name)
+        if host is None or source_key not in host.timeline.processes:
+            if len(name) > MAX_NAME_LENGTH or len(source_key) > 2 * MAX_NAME_LENGTH:
+                return self._refuse(name, source_key, "name_too_long")
+            if self._sources >= MAX_SOURCES and not any(other.forget_a_source() for other in self.hosts.values()):
+                return self._refuse(name, source_key, "too_many_sources")
+            self._sources = min(self._sources + 1, MAX_SOURCES)
+            host = host or self._add_host(name, record.stamp_ms)
+        host.state.stamp_ms = record.stamp_ms
+        return host
+
+    def _refuse(self, host: str, source_key: str, reason: str) -> Host | None:
+        self.tally.add(RECORDS_REFUSED, reason)
+        refusal = Refusal(self.name, host[:MAX_NAME_LENGTH], source_key[:MAX_NAME_LENGTH], reason)
+        self._context.output.refusals.append(refusal)
+        return None
+
+    def _add_host(self, name: str, stamp_ms: int) -> Host:
+        dormant = [host for host in self.hosts.values() if self.is_dormant(host, stamp_ms)]
+        labelled = sum(host.state.label != OVERFLOW for host in self.hosts.values())
+        labelled -= sum(host.state.label != OVERFLOW for host in dormant)
+        if len(dormant) > _DORMANT_HOSTS_PER_HOST * self.rules.max_hosts:
+            self._forget(min(dormant, key=lambda host: host.state.stamp_ms))
+        self.state.newest_host_ms = self.state.clock_ms
+        state = self.state.hosts[name] = HostState(name if labelled < self.rules.max_hosts else OVERFLOW)
+        host = self.hosts[name] = self._host_from(name, state)
+        return host
+
+    def _forget(self, host: Host) -> None:
+        if not any(leg.host == host.name for request in self.assembly.requests.values() for leg in request.legs):
+            del self.hosts[host.name], self.state.hosts[host.name]
+            self._sources -= len(host.processes)
+            if host.state.label != OVERFLOW:
+                del self.state.totals[host.state.label]
+
+    def _host_from(self, name: str, state: HostState) -> Host:
+        tally = Tally(self.state.totals.setdefault(state.label, Totals()), self._context.buckets)
+        return Host(name, state, tally, self._context)
