@@ -45,6 +45,11 @@ class Refusal(Struct, frozen=True):
     host: str
     position: str
     reason: str
+    by_reader: bool = False
+    """The file's reader refused it, and has logged that where it ran."""
+
+    def __str__(self) -> str:
+        return f"passed over {self.position!r} of host {self.host!r} in service {self.service!r}: {self.reason}"
 
 
 class Output(Struct):

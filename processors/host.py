@@ -106,13 +106,14 @@ class Host:
     ) -> None:
         wanted = self._dialect(process).handlers if process.dialect != Generic.name else ALL_NEEDED
         parsed: list[Row] = []
+        by_reader = len(bad)
         for group in groups:
             if group.name in wanted and not process.is_echo:
                 good, refused = rows.parse(group, process.number)
                 parsed += good
                 bad = bad + refused if refused else bad
-        for bad_row in bad:
-            self._refuse(f"{where} {bad_row.rowid}", bad_row.reason)
+        for index, bad_row in enumerate(bad):
+            self._refuse(f"{where} {bad_row.rowid}", bad_row.reason, by_reader=index < by_reader)
         self.tally.add(SPANS, "unused", max(0, count - len(parsed) - len(bad)))
         late_ns = min(promised_ns, process.watermark_ns) - self._context.rules.source_timeout_ns
         if parsed and min(map(rows.end_of, parsed)) < late_ns:
@@ -121,13 +122,13 @@ class Host:
         self.tally.add(SPANS, "used", len(parsed))
         self.timeline.held += parsed
 
-    def _refuse(self, position: str, reason: str) -> None:
+    def _refuse(self, position: str, reason: str, by_reader: bool = False) -> None:
         known = self.tally.labels_of(SPANS_REFUSED)
         if reason not in known and (len(known) >= _MAX_REASONS or not _REASON.fullmatch(reason)):
             reason = "other"
         self.tally.add(SPANS, "refused")
         self.tally.add(SPANS_REFUSED, reason)
-        self._context.output.refusals.append(Refusal(self._context.service, self.name, position, reason))
+        self._context.output.refusals.append(Refusal(self._context.service, self.name, position, reason, by_reader))
 
     # Playing rows
 

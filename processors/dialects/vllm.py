@@ -71,7 +71,8 @@ class Vllm(Dialect):
     def _candidates(self, rid: str) -> Iterator[tuple[str, Leg]]:
         """The legs that `rid` may name, likeliest first, each with the internal id that it would then have."""
         for internal in filter(None, (rid, parent_of(rid))):
-            if (leg := self.open.get(internal)) or ((leg := self.open.get(without_suffix(internal))) and not leg.sequences):
+            leg = self.open.get(internal) or self.open.get(without_suffix(internal))
+            if leg and (leg.key == internal or not leg.sequences):
                 yield internal, leg
 
     def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
