@@ -9,7 +9,9 @@ from msgspec import Struct
 from streams.errors import FormatError
 from streams.formats.records import MAX_NESTING, check_nesting
 
-MAX_ROW_BYTES = 512 * 2**10
+MAX_ROW_BYTES = 700 * 2**10
+"""Also the most text in a record: under a broker's default limit of 1 MB, even if it hardly compresses."""
+
 PRIVATE_KEYS = frozenset(
     {
         *("text", "textinput", "textoutput", "prompt", "prompts", "prompt_text", "messages"),
@@ -31,7 +33,9 @@ _objects = msgspec.json.Decoder(list[_AnyObject])
 
 def is_clean(array: bytes, count: int) -> bool:
     """Whether `array` is surely `count` objects that `clean` would leave as they are. It is the fast path."""
-    if not array.isascii() or any(mark in array for mark in _SUSPECT) or not _is_shallow(array, count):
+    if len(array) > count * MAX_ROW_BYTES or not array.isascii():
+        return False
+    if any(mark in array for mark in _SUSPECT) or not _is_shallow(array, count):
         return False
     try:
         return len(_objects.decode(array)) == count

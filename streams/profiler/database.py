@@ -176,6 +176,7 @@ def _run(uri: str, query: Query[T]) -> T:
     with closing(sqlite3.connect(uri, uri=True, timeout=0)) as connection:
         connection.text_factory = bytes  # one row of invalid UTF-8 would fail the whole fetch
         try:
+            connection.execute("PRAGMA cache_size = 16")  # a scan reuses no page; a filtered one gets a third faster
             return query(connection)
         except UnicodeDecodeError as error:  # SQLite's complaint quotes a damaged schema
             raise sqlite3.DatabaseError("malformed database schema") from error

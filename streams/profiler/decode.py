@@ -39,47 +39,60 @@ class Decoded(Struct):
 
 
 def decode(columns: Columns, wanted: Set[str] | None = None) -> Decoded:
-    """Group the rows, or those with a `wanted` name. A row that cannot be decoded spoils no other."""
-    decoded = Decoded()
-    if None in columns.texts:  # such a row is always fetched alone
-        decoded.bad_rows.append(BadRow(columns.rowids[0], "too_large"))
-        return decoded
-    texts = [text or b"" for text in columns.texts]
-    members = _sort_slices(columns, decoded) if columns.labels else _sort_messages(columns, texts, decoded)
+    """Group the rows, or those with a `wanted` name. A row that cannot be decoded spoils no other.
+
+    The texts of `columns` are rewritten on the way.
+    """
+    decoded = Decoded(bad_rows=list(columns.refused))
+    members = _sort_slices(columns, decoded) if columns.labels else _sort_messages(columns, decoded)
     for (name, domain), indexes in members.items():
         if len(name) > MAX_NAME_LENGTH or len(domain) > MAX_NAME_LENGTH:
             decoded.bad_rows += [BadRow(columns.rowids[index], "bad_name") for index in indexes]
             continue
         decoded.names.add(name)
         if wanted is None or name in wanted:
-            group = _group(name, domain, columns, texts, indexes)
-            if not _is_sound(group):
-                sound = _mend(columns, texts, indexes, decoded)
+            group = _group(name, domain, columns, indexes)
+            if not attributes.is_clean(group.attrs, len(indexes)):
+                sound = _mend(columns, indexes, decoded)
                 if not sound:
                     continue
-                group = _group(name, domain, columns, texts, sound)
+                group = _group(name, domain, columns, sound)
             decoded.groups.append(group)
     decoded.bad_rows.sort(key=lambda row: row.rowid)
     return decoded
 
 
 def _sort_slices(columns: Columns, decoded: Decoded) -> dict[_Label, list[int]]:
-    stored: defaultdict[tuple[bytes, ...], list[int]] = defaultdict(list)
-    for index, label in enumerate(zip(*columns.labels, strict=True)):
-        stored[label].append(index)
+    names, domains = columns.labels
     members = {}
-    for (name, domain), indexes in stored.items():
-        try:
-            members[name.decode(), domain.decode()] = indexes
-        except UnicodeDecodeError:
-            decoded.bad_rows += [BadRow(columns.rowids[index], "bad_utf8") for index in indexes]
+    # A name seldom has two domains, and hashing each row's pair of them takes twice as long.
+    for name, named in _indexes_by_value(enumerate(names)).items():
+        own = _picker(named)(domains)
+        is_uniform = own.count(own[0]) == len(own)
+        by_domain = {own[0]: named} if is_uniform else _indexes_by_value(zip(named, own, strict=True))
+        for domain, indexes in by_domain.items():
+            try:
+                members[name.decode(), domain.decode()] = indexes
+            except UnicodeDecodeError:
+                decoded.bad_rows += [BadRow(columns.rowids[index], "bad_utf8") for index in indexes]
     return members
 
 
-def _sort_messages(columns: Columns, texts: list[bytes], decoded: Decoded) -> dict[_Label, list[int]]:
-    """Find each message's name and domain, and put its attributes in its place in `texts`."""
+def _indexes_by_value(values: Iterable[tuple[int, bytes]]) -> dict[bytes, list[int]]:
+    found: defaultdict[bytes, list[int]] = defaultdict(list)
+    for index, value in values:
+        found[value].append(index)
+    return found
+
+
+def _picker(indexes: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return itemgetter(*indexes) if len(indexes) > 1 else itemgetter(slice(indexes[0], indexes[0] + 1))
+
+
+def _sort_messages(columns: Columns, decoded: Decoded) -> dict[_Label, list[int]]:
+    """Find each message's name and domain, and put its attributes in its place."""
     members: defaultdict[_Label, list[int]] = defaultdict(list)
-    for index, text in enumerate(texts):
+    for index, text in enumerate(columns.texts):
         if not text.startswith(b"{"):
             text = b"{%b}" % text.replace(b"^", b'"').removesuffix(b",")
         try:
@@ -91,7 +104,7 @@ def _sort_messages(columns: Columns, texts: list[bytes], decoded: Decoded) -> di
         except FormatError as error:
             decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))
         else:
-            texts[index] = text
+            columns.texts[index] = text
             members[name or _link_name(message), message.domain].append(index)
     return members
 
@@ -113,32 +126,18 @@ def _link_name(message: _Message) -> str:
     return "" if message.origin is UNSET or message.to is UNSET else "Link"
 
 
-def _group(name: str, domain: str, columns: Columns, texts: list[bytes], indexes: list[int]) -> Group:
-    pick: Callable[[Sequence[Any]], Iterable[Any]] = (
-        itemgetter(*indexes) if len(indexes) > 1 else itemgetter(slice(indexes[0], indexes[0] + 1))
-    )
+def _group(name: str, domain: str, columns: Columns, indexes: list[int]) -> Group:
+    pick = _picker(indexes)
     rowids, starts, ends, tids = (list(pick(column)) for column in columns[:4])
-    return Group(name, domain, rowids, starts, ends, tids, b"[%b]" % b",".join(pick(texts)))
+    return Group(name, domain, rowids, starts, ends, tids, b"[%b]" % b",".join(pick(columns.texts)))
 
 
-def _is_sound(group: Group) -> bool:
-    count = len(group.rowids)
-    return (
-        min(group.starts_ns) >= 0
-        and min(group.ends_ns) > 0
-        and len(group.attrs) <= count * attributes.MAX_ROW_BYTES
-        and attributes.is_clean(group.attrs, count)
-    )
-
-
-def _mend(columns: Columns, texts: list[bytes], indexes: list[int], decoded: Decoded) -> list[int]:
+def _mend(columns: Columns, indexes: list[int], decoded: Decoded) -> list[int]:
     """Clean the rows one by one, and return those that are not refused."""
     sound = []
     for index in indexes:
         try:
-            if columns.starts_ns[index] < 0 or columns.ends_ns[index] <= 0:
-                raise FormatError("bad_time", "its start or end is no time")
-            texts[index] = attributes.clean(texts[index])
+            columns.texts[index] = attributes.clean(columns.texts[index])
             sound.append(index)
         except FormatError as error:
             decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))

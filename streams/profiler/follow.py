@@ -8,6 +8,7 @@ from pathlib import Path
 
 from processors.spans import SECOND, Chunk, SourceState
 from streams.errors import ThrottledLog, UserError
+from streams.profiler.attributes import MAX_ROW_BYTES
 from streams.profiler.database import STUCK_AFTER_S
 from streams.profiler.decode import Decoded
 from streams.profiler.discovery import HOW_TO_ENABLE, Finder, Rota
@@ -22,7 +23,7 @@ POLL_INTERVAL_S = LATENESS_NS / SECOND + 0.01
 
 HEARTBEAT_INTERVAL_S = 1.0
 _RECORD_ROWS = 10_000
-_RECORD_TEXT_BYTES = 700 * 2**10  # under a broker's default limit of 1 MB, even if it hardly compresses
+_RECORD_TEXT_BYTES = MAX_ROW_BYTES
 _ROWS_AHEAD = 100_000  # of all files together; the join holds what lies beyond the slowest file
 _FILTERED_STRIDE = 4
 

@@ -5,17 +5,19 @@ import sqlite3
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
 from processors.rules import MAX_NAME_LENGTH
-from processors.spans import SECOND
+from processors.spans import SECOND, BadRow
 
 MAX_STORED_ROW_BYTES = 8 * 2**20
 _SEPARATOR = b"\x1e"  # valid JSON holds no control character
 _SAMPLE_ROWS = 32
-_integers = msgspec.json.Decoder(list[int])
+_counts = msgspec.json.Decoder(list[Annotated[int, Meta(ge=0)]])
+_times = msgspec.json.Decoder(list[Annotated[int, Meta(gt=0)]])
 
 
 class Table(NamedTuple):
@@ -50,14 +52,15 @@ class Survey(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Rows as stored. A time that is no integer is -1, and a text too large to read is None."""
+    """Rows with their text as it is stored, apart from those `refused` for their times or their size."""
 
-    rowids: Sequence[int]
-    starts_ns: Sequence[int]
-    ends_ns: Sequence[int]
-    tids: Sequence[int]
-    texts: Sequence[bytes | None]
-    labels: Sequence[Sequence[bytes]]
+    rowids: list[int]
+    starts_ns: list[int]
+    ends_ns: list[int]
+    tids: list[int]
+    texts: list[bytes]
+    labels: list[list[bytes]]
+    refused: Sequence[BadRow] = ()
 
 
 class TooLargeError(Exception):
@@ -146,39 +149,52 @@ def fetch(
         rows += f" AND name IN ({','.join('?' * len(wanted))})"
     usual = connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_STORED_ROW_BYTES if first == last else max_bytes)
     try:
-        return _by_column(connection, table, rows, wanted) or _by_row(connection, table, rows, wanted)
+        regular = _by_column(connection, table, rows, wanted, range(first, last + 1))
+        return regular or _by_row(connection, table, rows, wanted)
     except sqlite3.DataError as error:
         if first < last:
             raise TooLargeError from error
-        return Columns([first], [0], [1], [0], [None], [[b""] for _ in table.labels])
+        return _columns(table, [], [BadRow(first, "too_large")])
     finally:
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
 
 
-def _by_column(connection: Connection, table: Table, rows: str, wanted: list[str]) -> Columns | None:
+def _by_column(connection: Connection, table: Table, rows: str, wanted: list[str], rowids: range) -> Columns | None:
     """One string for each column, which takes half the time of a tuple for each row. None if a value is irregular."""
-    numbers = [f"group_concat({column})" for column in ("rowid", table.start, table.end, "tid")]
+    numbers = [f"group_concat({column})" for column in (table.start, table.end, "tid")]
     texts = [f"group_concat({column}, '{_SEPARATOR.decode()}')" for column in (table.text, *table.labels)]
-    joined = connection.execute(f"SELECT {', '.join(numbers + texts)} {rows}", wanted).fetchone()
+    listed = "group_concat(rowid)" if wanted else "''"  # otherwise they are the whole range, or the lengths differ
+    joined = connection.execute(f"SELECT {', '.join([listed, *numbers, *texts])} {rows}", wanted).fetchone()
+    if joined[0] is None:
+        return _columns(table, [], [])
     if None in joined:
         return None
     try:
-        rowids, starts, ends, tids = (_integers.decode(b"[%b]" % column) for column in joined[:4])
+        found, starts, ends, tids = (
+            decoder.decode(b"[%b]" % column)
+            for decoder, column in zip((_counts, _counts, _times, _counts), joined, strict=False)
+        )
     except msgspec.DecodeError:
         return None
     text, *labels = (column.split(_SEPARATOR) for column in joined[4:])
-    if any(len(column) != len(rowids) for column in (starts, ends, tids, text, *labels)):
+    if any(len(column) != len(found or rowids) for column in (starts, ends, tids, text, *labels)):
         return None
-    return Columns(rowids, starts, ends, tids, text, labels)
+    return Columns(found or list(rowids), starts, ends, tids, text, labels)
 
 
 def _by_row(connection: Connection, table: Table, rows: str, wanted: list[str]) -> Columns:
-    numbers = [
-        f"CASE typeof({column}) WHEN 'integer' THEN {column} ELSE {otherwise} END"
-        for column, otherwise in ((table.start, -1), (table.end, -1), ("tid", 0))
-    ]
     texts = [f"ifnull({column} || '', '')" for column in (table.text, *table.labels)]
-    found = connection.execute(f"SELECT rowid, {', '.join(numbers + texts)} {rows}", wanted).fetchall()
-    columns: list[Sequence[Any]] = list(zip(*found, strict=True)) or [()] * (4 + len(texts))
-    rowids, starts, ends, tids, text, *labels = columns
-    return Columns(rowids, starts, ends, tids, text, labels)
+    numbers = ["rowid", table.start, table.end, "CASE typeof(tid) WHEN 'integer' THEN tid ELSE 0 END"]
+    sound, refused = [], []
+    for row in connection.execute(f"SELECT {', '.join(numbers + texts)} {rows}", wanted):
+        rowid, start, end = row[:3]
+        if isinstance(start, int) and isinstance(end, int) and start >= 0 and end > 0:
+            sound.append(row)
+        else:
+            refused.append(BadRow(rowid, "bad_time"))
+    return _columns(table, sound, refused)
+
+
+def _columns(table: Table, rows: list[Any], refused: list[BadRow]) -> Columns:
+    rowids, starts, ends, tids, text, *labels = ([row[index] for row in rows] for index in range(5 + len(table.labels)))
+    return Columns(rowids, starts, ends, tids, text, labels, refused)

@@ -84,11 +84,11 @@ class Tail:
             raise FileNotFoundError(database.path)  # the one that was surveyed
         if fetched is None:
             return Decoded()
+        count = fetched.last_rowid - self.rowid
+        self._row_bytes = max(1.0, sum(map(len, fetched.columns.texts)) / count)
         self._names |= fetched.names
         decoded = decode(fetched.columns, self._wanted(self._names))
         self._names |= decoded.names if len(self._names) < 1000 else set()
-        count = fetched.last_rowid - self.rowid
-        self._row_bytes = max(1.0, sum(map(len, filter(None, fetched.columns.texts))) / count)
         self._longest_read += self._longest_read // 8 if self._longest_read < allowance.rows else 0
         self._rows_read += count
         self.rowid = fetched.last_rowid
@@ -116,10 +116,6 @@ class Tail:
             except TooLargeError:
                 count = max(1, count // 4)
                 continue
-            if (
-                count == 1
-                and not allowance.is_first
-                and len(b"".join(filter(None, columns.texts))) > allowance.text_bytes
-            ):
+            if count == 1 and not allowance.is_first and sum(map(len, columns.texts)) > allowance.text_bytes:
                 return None
             return _Fetched(columns, last, reader.ends_up_to(connection, self.table, last, self.rowid), names)
