@@ -1,0 +1,54 @@
+"""Faust, set up to assign partitions, deliver records and recover the snapshots, and to promise nothing more."""
+
+import asyncio
+from pathlib import Path
+
+import faust
+from faust.types import TopicT
+from faust.types.auth import CredentialsT
+
+from streams.kafka.connect import Cluster
+from streams.kafka.topics import BATCH_OVERHEAD_BYTES, MAX_SNAPSHOT_BYTES
+from streams.worker.fence import HEARTBEAT_S, SESSION_TIMEOUT_S
+
+
+def create_app(cluster: Cluster, state_dir: Path) -> faust.App:
+    return faust.App(
+        cluster.prefix,
+        loop=asyncio.get_running_loop(),
+        broker=[f"kafka://{address}" for address in cluster.address.split(",")],
+        broker_client_id="spanjoin",
+        broker_credentials=_credentials(cluster),
+        datadir=state_dir,
+        store="memory://",
+        table_standby_replicas=0,
+        web_enabled=False,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        broker_session_timeout=SESSION_TIMEOUT_S,
+        broker_heartbeat_interval=HEARTBEAT_S,
+        broker_rebalance_timeout=20,
+        broker_request_timeout=25,
+        # After a broker restart, a leader without metadata assigns nothing to anyone until it has asked again.
+        consumer_metadata_max_age_ms=5000,
+        # For each partition. The broker sends a larger record all the same, on its own.
+        consumer_max_fetch_size=512 * 2**10,
+        producer_max_request_size=MAX_SNAPSHOT_BYTES + BATCH_OVERHEAD_BYTES,
+        producer_request_timeout=25,
+        # Nothing is acknowledged, so waiting for acknowledgements would never end.
+        stream_wait_empty=False,
+    )
+
+
+def raw_topic(app: faust.App, name: str) -> TopicT:
+    """A topic of bytes, for which no offset is ever committed."""
+    raw: faust.Schema[bytes, bytes] = faust.Schema(key_serializer="raw", value_serializer="raw", allow_empty=True)
+    return app.topic(name, schema=raw, acks=False)
+
+
+def _credentials(cluster: Cluster) -> CredentialsT | None:
+    if sasl := cluster.sasl:
+        return faust.SASLCredentials(
+            username=sasl.username, password=sasl.password, mechanism=sasl.mechanism, ssl_context=cluster.tls
+        )
+    return faust.SSLCredentials(cluster.tls) if cluster.tls else None

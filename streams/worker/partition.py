@@ -1,0 +1,68 @@
+"""One partition of the spans topic: its join, and how far that has come."""
+
+import threading
+import time
+
+from processors.finished import Output
+from processors.join import Join, JoinState
+from processors.metrics import Sample
+from processors.rules import Rules
+from processors.spans import Record
+from streams.formats import snapshot
+
+TICK_AFTER_S = 0.5
+
+
+class Partition:
+    """Only the event loop changes it. `samples` and the plain attributes may be read from any thread."""
+
+    def __init__(self, number: int, rules: Rules, next_offset: int = 0, state: JoinState | None = None) -> None:
+        self.number, self.next_offset, self.end_offset = number, next_offset, next_offset
+        self.is_new = state is None
+        """No snapshot and no record so far, so it starts wherever the log does."""
+        self.export_from: int | None = None
+        """The log's end when the partition was taken over. No former owner can have shown more."""
+        self.astray = True
+        """The consumer is not known to be at `next_offset`."""
+        self.sought_offset, self.sought_at = -1, 0.0
+        self.progress_at = time.monotonic()
+        self.unsaved_since: float | None = None
+        self.snapshot_bytes = 0
+        self.lost_records = 0
+        self._join, self._lock = Join(rules, state), threading.Lock()
+        self._heard_at: dict[str, float] = {}
+
+    @property
+    def lag(self) -> int:
+        return max(0, self.end_offset - self.next_offset)
+
+    @property
+    def recovered(self) -> bool:
+        return self.export_from is not None and self.next_offset >= self.export_from
+
+    def add(self, record: Record) -> Output:
+        """Join the record at `next_offset`."""
+        with self._lock:
+            output = self._join.add(record)
+        self.move_to(self.next_offset + 1)
+        self._heard_at[record.service] = self.progress_at
+        return output
+
+    def move_to(self, offset: int) -> None:
+        self.next_offset, self.is_new, self.progress_at = offset, False, time.monotonic()
+        self.unsaved_since = self.unsaved_since or self.progress_at
+
+    def samples(self) -> list[Sample]:
+        with self._lock:
+            return self._join.samples()
+
+    def due_ticks(self) -> list[str]:
+        """The services for which time must be made to pass. Each is returned at most once in `TICK_AFTER_S`."""
+        now = time.monotonic()
+        self._heard_at = {service: at for service, at in self._heard_at.items() if now - at < TICK_AFTER_S}
+        due = [service for service in self._join.awaiting_time() if service not in self._heard_at]
+        self._heard_at.update(dict.fromkeys(due, now))
+        return due
+
+    def snapshot(self, partitions: int) -> bytes:
+        return snapshot.encode(snapshot.Snapshot(partitions, self.next_offset, self._join.state))

@@ -1,0 +1,97 @@
+"""The worker as a process: its server, its wait for the broker, and how it ends.
+
+Faust runs on a thread of its own, since neither its start nor its stop can be relied on to return while the broker is
+away. The main thread only waits, and so can always end the process.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from aiokafka import errors as kafka_errors
+
+from processors.finished import FinishedRequest
+from streams.errors import UserError
+from streams.exporter import Address, Endpoints, serve
+from streams.kafka.connect import wait_for_broker
+from streams.kafka.topics import ensure_topics
+from streams.shutdown import stop_event
+from streams.worker.agent import Agent, FaustError, Setup
+from streams.worker.status import Status
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 4
+_DENIED = (kafka_errors.GroupAuthorizationFailedError, kafka_errors.TopicAuthorizationFailedError)
+
+
+def run(setup: Setup, listen: Address) -> None:
+    """Work until SIGTERM or Ctrl-C."""
+    _prepare(setup)
+    status = Status()
+    work = _Work(setup, status, on_finished=lambda _: None)
+    with serve(listen, Endpoints(status.samples, status.unhealthy, status.unready)) as address:
+        log.info("serving http://%s/metrics", address)
+        failure = work.run()
+    if failure and isinstance(failure.__cause__, _DENIED):
+        failure = UserError(f"the broker denies access ({failure.__cause__}); check this user's ACLs")
+    if isinstance(failure, FaustError | kafka_errors.KafkaError):
+        log.warning("starting afresh after a failure of the Kafka client: %s", failure)
+        os.execv(sys.executable, sys.orig_argv)
+    # Python's exit waits for Faust's consumer thread, which may never end.
+    last_resort = threading.Timer(1, os._exit, [1 if failure else 0])
+    last_resort.daemon = True
+    last_resort.start()
+    if failure:
+        raise failure
+
+
+def _prepare(setup: Setup) -> None:
+    try:
+        setup.state_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create {setup.state_dir}: {error.strerror}; choose another --state-dir") from error
+    # These log tracebacks for every passing failure. What matters of them is reported in one line.
+    for name in ("faust", "mode", "aiokafka", "asyncio"):
+        logging.getLogger(name).setLevel(logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.CRITICAL)
+    # The join makes many small objects and no cycles, so frequent collections only cost time.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+class _Work:
+    def __init__(self, setup: Setup, status: Status, on_finished: Callable[[list[FinishedRequest]], None]) -> None:
+        self._setup, self._status, self._on_finished = setup, status, on_finished
+        self._stop = stop_event()
+        self._failure: BaseException | None = None
+        self._loop, self._stop_agent = asyncio.new_event_loop(), asyncio.Event()
+
+    def run(self) -> BaseException | None:
+        """Return when asked to stop, or with the first failure."""
+        thread = threading.Thread(target=self._work, name="faust", daemon=True)
+        thread.start()
+        self._stop.wait()
+        self._loop.call_soon_threadsafe(self._stop_agent.set)
+        thread.join(_GRACE_S)
+        return self._failure
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._stop.is_set():
+            self._failure = error
+            self._stop.set()
+
+    def _work(self) -> None:
+        try:
+            cluster = self._setup.cluster
+            if partitions := wait_for_broker(lambda: ensure_topics(cluster, for_worker=True, patience_s=0), self._stop):
+                asyncio.set_event_loop(self._loop)
+                self._loop.run_until_complete(self._run_agent(partitions))
+        except BaseException as error:
+            self._fail(error)
+
+    async def _run_agent(self, partitions: int) -> None:
+        await Agent(self._setup, partitions, self._status, self._on_finished, self._fail).run(self._stop_agent)
