@@ -22,7 +22,7 @@ from streams.exporter import Address
 from streams.kafka.connect import Cluster, connect
 from streams.kafka.topics import ensure_topics
 
-WARM_UP_RUNS = 2
+WARM_UP_RUNS = 4  # Java is still compiling after two
 _PATIENCE_S = 300
 
 

@@ -1,8 +1,6 @@
-import com.fasterxml.jackson.annotation.JsonProperty;
-import com.fasterxml.jackson.databind.DeserializationFeature;
+import com.fasterxml.jackson.core.JsonParser;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
-import com.fasterxml.jackson.databind.ObjectReader;
 import java.io.IOException;
 import java.io.UncheckedIOException;
 import java.nio.ByteBuffer;
@@ -26,17 +24,13 @@ import org.apache.kafka.streams.state.Stores;
  * with no repartitioning. Arguments: broker, input topic, output topic, state directory.
  */
 public final class Join extends ContextualProcessor<String, byte[], String, String> {
-    record Attrs(JsonNode rid) {}
-
-    record Span(String name, @JsonProperty("start_ns") long startNs, Attrs attrs) {}
+    record Span(Integer milestone, long startNs, JsonNode attrs) {}
 
     private static final String STORE = "open-requests";
     private static final int FIRST_TOKEN = 3;
     private static final Map<String, Integer> MILESTONES =
             Map.of("httpReq", 0, "Enqueue", 1, "BatchSchedule", 2, "sendResponse", FIRST_TOKEN);
-    private static final ObjectMapper JSON =
-            new ObjectMapper().disable(DeserializationFeature.FAIL_ON_UNKNOWN_PROPERTIES);
-    private static final ObjectReader SPANS = JSON.readerFor(Span.class);
+    private static final ObjectMapper JSON = new ObjectMapper();
 
     /** A request's arrival, then when it was queued, then when it was scheduled, as far as it has come. */
     private KeyValueStore<String, byte[]> openRequests;
@@ -50,11 +44,11 @@ public final class Join extends ContextualProcessor<String, byte[], String, Stri
     @Override
     public void process(Record<String, byte[]> record) {
         Span span = parse(record.value());
-        Integer milestone = MILESTONES.get(span.name());
+        Integer milestone = span.milestone();
         if (milestone == null) {
             return;
         }
-        JsonNode rid = span.attrs().rid();
+        JsonNode rid = span.attrs().get("rid");
         if (rid.isTextual()) {
             step(record, rid.asText(), milestone, span.startNs());
             return;
@@ -85,9 +79,26 @@ public final class Join extends ContextualProcessor<String, byte[], String, Stri
         context().forward(record.withValue(answer.toString()));
     }
 
+    /** Like the Python peers, it builds the attributes only of the spans that it needs. The name comes before them. */
     private static Span parse(byte[] value) {
-        try {
-            return SPANS.readValue(value);
+        Integer milestone = null;
+        long startNs = 0;
+        JsonNode attrs = null;
+        try (JsonParser parser = JSON.createParser(value)) {
+            parser.nextToken();
+            for (String field; (field = parser.nextFieldName()) != null; ) {
+                parser.nextToken();
+                if (field.equals("name")) {
+                    milestone = MILESTONES.get(parser.getText());
+                } else if (field.equals("start_ns")) {
+                    startNs = parser.getLongValue();
+                } else if (field.equals("attrs") && milestone != null) {
+                    attrs = JSON.readTree(parser);
+                } else {
+                    parser.skipChildren();
+                }
+            }
+            return new Span(milestone, startNs, attrs);
         } catch (IOException error) {
             throw new UncheckedIOException(error);
         }
