@@ -13,6 +13,7 @@ from streams.monitoring.recording import (
     QUEUE_WAITS,
     SPAN_AGE,
     TTFT_OBJECTIVE,
+    UNHEARD,
     WORST_DELAY,
     Counter,
     judged,
@@ -131,7 +132,9 @@ def _pipeline_lagging() -> str:
 
 def _metrics_absent() -> str:
     vanished = f"time() - max_over_time({LAST_EXPORTED}[6h]) unless {LAST_EXPORTED}"
-    return f"{vanished} or absent_over_time({LAST_EXPORTED}[6h])"
+    # A service that had long been silent was retired, and its series have expired.
+    retired = f"last_over_time({UNHEARD}[6h]) > 600"
+    return f"{vanished} unless {retired} or absent_over_time({LAST_EXPORTED}[6h])"
 
 
 TRAFFIC_ALERTS = (

@@ -24,6 +24,7 @@ BURN_WINDOWS = ("5m", "30m", "1h", "2h", "6h", "1d", "3d")
 WORST_DELAY = f"max by (service, host) (max_over_time({WATERMARK_DELAY.name}[2m]))"
 
 LAST_EXPORTED = "service:spanjoin_exported:timestamp_seconds"
+UNHEARD = "service:spanjoin_last_heard:age_seconds"
 SPAN_AGE = "host:spanjoin_newest_span:age_seconds"
 ERROR_BUDGET = "service:llm_error_budget:ratio"
 TTFT_OBJECTIVE = "service:llm_ttft_objective:seconds"
@@ -95,6 +96,7 @@ def live_records(rules: Rules) -> list[Record]:
         ),
         *(Record(counter.live_rate, _live_rate(counter)) for counter in _LIVE),
         Record(SPAN_AGE, f"time() - max by (service, host) ({metrics.NEWEST_SPAN.name})"),
+        Record(UNHEARD, f"time() - max by (service) ({metrics.LAST_HEARD.name})"),
         Record(LAST_EXPORTED, f"time() * group by (service) ({metrics.OBJECTIVE.name})"),
         Record(ERROR_BUDGET, _per_service(rules, lambda objectives: 1 - objectives.target)),
         Record(TTFT_OBJECTIVE, _per_service(rules, lambda objectives: objectives.ttft_ms / 1000)),

@@ -108,6 +108,11 @@ def test_a_service_that_vanishes_is_named(tmp_path):
     check(tmp_path, series, quiet(name, 3), firing(name, 5, summary, service="chat"), ever_fired(6, name))
 
 
+def test_a_retired_service_whose_series_expire_is_not_missed(tmp_path):
+    series = history(Phase(1, source="closed", unheard_s=3600), Phase(5, worker=None))
+    check(tmp_path, series, ever_fired(5.5))
+
+
 def test_having_no_metrics_at_all_is_an_alert(tmp_path):
     expected = firing("SpanjoinMetricsAbsent", 4, "No worker exports the metrics of any service")
     check(tmp_path, history(Phase(5, worker=None)), expected)

@@ -1,0 +1,95 @@
+{{- define "spanjoin.name" -}}
+{{- if contains .Chart.Name .Release.Name }}{{ .Release.Name }}{{ else }}{{ .Release.Name }}-{{ .Chart.Name }}{{ end }}
+{{- end }}
+
+{{/* The name of an object: (list ROOT SUFFIX). */}}
+{{- define "spanjoin.objectName" -}}
+{{ include "spanjoin.name" (first .) | trunc 30 | trimSuffix "-" }}-{{ last . }}
+{{- end }}
+
+{{- define "spanjoin.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "spanjoin.labels" -}}
+{{ include "spanjoin.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "spanjoin.pod" -}}
+automountServiceAccountToken: false
+# Service links are variables named SPANJOIN_..., as our options are.
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+{{- end }}
+
+{{- define "spanjoin.image" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* All that the containers of workers and shippers share. */}}
+{{- define "spanjoin.container" -}}
+{{ include "spanjoin.image" . }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  timeoutSeconds: 5
+  failureThreshold: 6
+env:
+  {{- with .Values.kafka }}
+  - {name: SPANJOIN_BROKER, value: {{ required "set kafka.broker to HOST:PORT" .broker | quote }}}
+  - {name: SPANJOIN_TOPIC_PREFIX, value: {{ quote .topicPrefix }}}
+  {{- if .tls.enabled }}
+  - {name: SPANJOIN_TLS, value: "true"}
+  {{- end }}
+  {{- if .tls.caSecret }}
+  - {name: SPANJOIN_TLS_CA, value: /etc/spanjoin/secrets/ca.crt}
+  {{- end }}
+  {{- if .tls.clientSecret }}
+  - {name: SPANJOIN_TLS_CERT, value: /etc/spanjoin/secrets/tls.crt}
+  - {name: SPANJOIN_TLS_KEY, value: /etc/spanjoin/secrets/tls.key}
+  {{- end }}
+  {{- if .sasl.username }}
+  - {name: SPANJOIN_SASL_USERNAME, value: {{ quote .sasl.username }}}
+  - {name: SPANJOIN_SASL_MECHANISM, value: {{ quote .sasl.mechanism }}}
+  - name: SPANJOIN_SASL_PASSWORD
+    valueFrom:
+      secretKeyRef:
+        name: {{ required "kafka.sasl.username needs kafka.sasl.passwordSecret" .sasl.passwordSecret | quote }}
+        key: password
+  {{- end }}
+  {{- end }}
+  {{- range $name, $value := .Values.env }}
+  - {name: {{ quote $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
+  {{- end }}
+{{- end }}
+
+{{- define "spanjoin.volumeMounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- if or .Values.kafka.tls.caSecret .Values.kafka.tls.clientSecret }}
+- {name: secrets, mountPath: /etc/spanjoin/secrets, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "spanjoin.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with .Values.kafka.tls }}
+{{- if or .caSecret .clientSecret }}
+- name: secrets
+  projected:
+    sources:
+      {{- with .caSecret }}
+      - secret: {name: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+      {{- end }}
+      {{- with .clientSecret }}
+      - secret: {name: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]}
+      {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,73 @@
+{{- range $shipper := .Values.shippers }}
+{{- $ship := mergeOverwrite (deepCopy $.Values.ship) $shipper }}
+{{- $service := required "each entry of shippers needs a service" $ship.service | toString }}
+{{- /* A service's name may be any text, and an object's may not. */}}
+{{- $readable := regexReplaceAll "[^a-z0-9]+" (lower $service) "-" | trunc 16 }}
+{{- $id := printf "%s-%s" $readable (sha256sum $service | trunc 6) | trimAll "-" }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "spanjoin.objectName" (list $ (print "ship-" $id)) }}
+  labels: {{- include "spanjoin.labels" $ | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "spanjoin.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: ship-{{ $id }}
+  template:
+    metadata:
+      labels:
+        {{- include "spanjoin.labels" $ | nindent 8 }}
+        app.kubernetes.io/component: ship-{{ $id }}
+    spec:
+      {{- include "spanjoin.pod" $ | nindent 6 }}
+      securityContext:
+        runAsUser: {{ int64 $ship.runAsUser }}
+        runAsGroup: {{ int64 $ship.runAsGroup }}
+        seccompProfile: {type: RuntimeDefault}
+      nodeSelector: {{ $ship.nodeSelector | default dict | toJson }}
+      tolerations: {{ toJson $ship.tolerations }}
+      initContainers:
+        # The kubelet creates a directory on the node as root, whatever the pod's user.
+        - name: own-state
+          {{- include "spanjoin.image" $ | nindent 10 }}
+          command: [chown, "{{ int64 $ship.runAsUser }}:{{ int64 $ship.runAsGroup }}", /var/lib/spanjoin]
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          resources: {{ toJson $ship.resources }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/spanjoin}
+      containers:
+        - name: ship
+          {{- include "spanjoin.container" $ | nindent 10 }}
+          args:
+            - ship
+            - {{ quote $ship.profilerDir }}
+            - {{ print "--service=" $service | replace "$" "$$" | quote }}
+            - {{ print "--since=" $ship.since | quote }}
+            - --listen=0.0.0.0:9465
+            - --state-dir=/var/lib/spanjoin
+            {{- with $ship.rotateAt }}
+            - {{ print "--rotate-at=" . | quote }}
+            - {{ print "--profiler-config=" $ship.profilerDir "/" $ship.profilerConfig | quote }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9465}
+          resources: {{ toJson $ship.resources }}
+          volumeMounts:
+            {{- include "spanjoin.volumeMounts" $ | nindent 12 }}
+            - {name: state, mountPath: /var/lib/spanjoin}
+            - {name: profiler, mountPath: {{ quote $ship.profilerDir }}, readOnly: {{ empty $ship.rotateAt }}}
+      volumes:
+        {{- include "spanjoin.volumes" $ | nindent 8 }}
+        - name: state
+          hostPath:
+            path: {{ printf "%s/%s/%s/%s" $ship.stateDir $.Release.Namespace $.Release.Name $id | quote }}
+            type: DirectoryOrCreate
+        - name: profiler
+          hostPath: {path: {{ quote $ship.profilerDir }}, type: Directory}
+{{- end }}

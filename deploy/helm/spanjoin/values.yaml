@@ -1,0 +1,75 @@
+image:
+  # Build deploy/Dockerfile and push it to your registry.
+  repository: spanjoin
+  # The chart's appVersion, if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+kafka:
+  broker: kafka:9092
+  topicPrefix: spanjoin
+  tls:
+    enabled: false
+    # An existing Secret with the key ca.crt. If empty, the image's CAs are trusted.
+    caSecret: ""
+    # For mutual TLS: an existing Secret with the keys tls.crt and tls.key.
+    clientSecret: ""
+  sasl:
+    username: ""
+    mechanism: SCRAM-SHA-512
+    # An existing Secret with the key password.
+    passwordSecret: ""
+
+# The text of the settings file: --set-file settings=settings.toml
+settings: ""
+
+# More options for workers and shippers, such as SPANJOIN_REPLICATION_FACTOR: 3
+env: {}
+
+worker:
+  replicas: 2
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {cpu: "1", memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+
+# What all shippers have in common. An entry of `shippers` may change any of it.
+ship:
+  # On the node, and at the same path in the server's container.
+  profilerDir: /var/lib/ms-profiler
+  # On the node, so that the cursors outlive the pod.
+  stateDir: /var/lib/spanjoin-ship
+  # Where to start on a node that has no cursors yet.
+  since: 1h
+  # A size, such as 10GiB, at which to rotate the profiler's files. If empty, they are mounted read-only.
+  rotateAt: ""
+  # The profiler's configuration, within profilerDir. Only rotation uses it.
+  profilerConfig: config.json
+  # To read, the group must be that of the profiler's files. To rotate, the user must be the server's too.
+  runAsUser: 10001
+  runAsGroup: 0
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {cpu: "1", memory: 512Mi}
+  tolerations: []
+
+# One DaemonSet for each service, on the nodes that serve it.
+shippers:
+  - service: default
+    nodeSelector: {spanjoin/service: default}
+
+serviceMonitor:
+  enabled: false
+  interval: 10s
+  labels: {}
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  # The text of the two files that `spanjoin monitoring` writes for your settings, given with --set-file.
+  recording: ""
+  # Set `alerts: false` where Grafana does the alerting.
+  alerts: true
+  alerting: ""

@@ -1,0 +1,826 @@
+# Written by `spanjoin monitoring`, which overwrites any change made here.
+apiVersion: 1
+groups:
+- name: spanjoin
+  folder: spanjoin
+  interval: 10s
+  rules:
+  - uid: LlmEngineStalled
+    title: LlmEngineStalled
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (service, host) (last_over_time(llm_output_silence_seconds[2m])) > on (service) group_left
+          () clamp_min(service:llm_ttft_objective:seconds, 20) and max by (service, host) (last_over_time(spanjoin_watermark_delay_seconds[2m]))
+          <= 60 and min_over_time(host:spanjoin_newest_span:age_seconds[1h]) <= 60
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 10s
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $labels.host }} has held requests for {{ $values.A.Value | humanizeDuration
+        }} without producing a token'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=1#llmenginestalled
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmTtftFastBurn
+    title: LlmTtftFastBurn
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (service:llm_objective_misses:ratio1h{objective="ttft"} > on (service) group_left () clamp_max(14.4
+          * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio5m{objective="ttft"}
+          > on (service) group_left () clamp_max(14.4 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase1h{objective="ttft", result="bad"} >= 10)
+          or (service:llm_objective_misses:ratio6h{objective="ttft"} > on (service) group_left () clamp_max(6
+          * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio30m{objective="ttft"}
+          > on (service) group_left () clamp_max(6 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase6h{objective="ttft", result="bad"} >= 10)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests miss the
+        TTFT objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=2#llmttftfastburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmTtftSlowBurn
+    title: LlmTtftSlowBurn
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (service:llm_objective_misses:ratio1d{objective="ttft"} > on (service) group_left () clamp_max(3
+          * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio2h{objective="ttft"}
+          > on (service) group_left () clamp_max(3 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase1d{objective="ttft", result="bad"} >= 10)
+          or (service:llm_objective_misses:ratio3d{objective="ttft"} > on (service) group_left () clamp_max(1
+          * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio6h{objective="ttft"}
+          > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase3d{objective="ttft", result="bad"} >= 10)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 30m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests miss the
+        TTFT objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=3#llmttftslowburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmGoodputFastBurn
+    title: LlmGoodputFastBurn
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (service:llm_objective_misses:ratio1h{objective="goodput"} > on (service) group_left ()
+          clamp_max(14.4 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio5m{objective="goodput"}
+          > on (service) group_left () clamp_max(14.4 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase1h{objective="goodput", result="bad"} >=
+          10) or (service:llm_objective_misses:ratio6h{objective="goodput"} > on (service) group_left
+          () clamp_max(6 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio30m{objective="goodput"}
+          > on (service) group_left () clamp_max(6 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase6h{objective="goodput", result="bad"} >=
+          10)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests miss the
+        goodput objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=4#llmgoodputfastburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmGoodputSlowBurn
+    title: LlmGoodputSlowBurn
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (service:llm_objective_misses:ratio1d{objective="goodput"} > on (service) group_left ()
+          clamp_max(3 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio2h{objective="goodput"}
+          > on (service) group_left () clamp_max(3 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase1d{objective="goodput", result="bad"} >=
+          10) or (service:llm_objective_misses:ratio3d{objective="goodput"} > on (service) group_left
+          () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio6h{objective="goodput"}
+          > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and ignoring
+          (result) service:llm_objective_requests:live_increase3d{objective="goodput", result="bad"} >=
+          10)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 30m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests miss the
+        goodput objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=5#llmgoodputslowburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmQueueWaitHigh
+    title: LlmQueueWaitHigh
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: sum_over_time(service:llm_queue_wait_seconds_sum:live_rate1m[5m]) * 10 / (sum_over_time(service:llm_queue_wait_seconds_count:live_rate1m[5m])
+          * 10 >= 10) > service:llm_ttft_objective:seconds / 2
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 5m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the mean queue wait is {{ $values.A.Value | humanizeDuration }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=6#llmqueuewaithigh
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmKvCacheNearlyFull
+    title: LlmKvCacheNearlyFull
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (service, host, dp_rank) (last_over_time(llm_kv_cache_usage_ratio[2m])) > 0.95 and
+          on (service, host) last_over_time(host:spanjoin_newest_span:age_seconds[2m]) <= 60
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 5m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the KV cache of {{ $labels.host }} is {{ $values.A.Value | humanizePercentage
+        }} full'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=7#llmkvcachenearlyfull
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmPreemptionStorm
+    title: LlmPreemptionStorm
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (sum by (service) (sum_over_time(service:llm_preemptions:live_rate1m[5m]) * 10) >= 10) /
+          sum by (service) (sum_over_time(service:llm_requests_started:live_rate1m[5m]) * 10) > 0.2
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: preemptions amount to {{ $values.A.Value | humanizePercentage }}
+        of requests'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=8#llmpreemptionstorm
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmAbortSurge
+    title: LlmAbortSurge
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m{outcome="aborted"}[5m])
+          * 10) >= 10) / sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m[5m])
+          * 10) > 0.2
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests are aborted'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=9#llmabortsurge
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: LlmExpirySurge
+    title: LlmExpirySurge
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: (sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m{outcome="expired"}[5m])
+          * 10) >= 10) / sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m[5m])
+          * 10) > 0.05
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of requests expire'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=10#llmexpirysurge
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinCoverageLow
+    title: SpanjoinCoverageLow
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: sum by (service) (increase(all_workers:spanjoin_requests_measured_total[10m])) / (sum by
+          (service) (increase(all_workers:spanjoin_requests_measured_total[10m])) + (sum by (service)
+          (increase(all_workers:spanjoin_requests_unmeasured_total[10m])) >= 10)) < 0.9 or (sum by (service)
+          (increase(all_workers:spanjoin_spans_total{fate="used"}[10m])) == 0 and sum by (service) (increase(all_workers:spanjoin_spans_total{fate="unused"}[10m]))
+          > 1000)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 5m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: only {{ $values.A.Value | humanizePercentage }} of requests are
+        measured in full'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=11#spanjoincoveragelow
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinSourceSilent
+    title: SpanjoinSourceSilent
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state="silent"}[2m])))
+          > 0 or (sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state!="closed"}[2m])))
+          > 0 and time() - max by (service, host) (last_over_time(spanjoin_last_heard_timestamp_seconds[2m]))
+          > 60)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 2m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanize }} silent sources on {{ $labels.host
+        }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=12#spanjoinsourcesilent
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinProfilerWriterStuck
+    title: SpanjoinProfilerWriterStuck
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state="stuck"}[2m])))
+          > 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 1m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanize }} stuck profiler writers on {{ $labels.host
+        }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=13#spanjoinprofilerwriterstuck
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinProfilerDiskFilling
+    title: SpanjoinProfilerDiskFilling
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: spanjoin_profiler_disk_free_bytes / spanjoin_profiler_disk_size_bytes < 0.1 or (spanjoin_profiler_disk_free_bytes
+          / spanjoin_profiler_disk_size_bytes < 0.5 and predict_linear(spanjoin_profiler_disk_free_bytes[1h],
+          4 * 3600) < 0) or (spanjoin_profiler_disk_free_bytes / spanjoin_profiler_disk_size_bytes and
+          spanjoin_profiler_paused == 1)
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 5m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $values.A.Value | humanizePercentage }} of the profiler''s disk
+        is free at {{ $labels.instance }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=14#spanjoinprofilerdiskfilling
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinPipelineLagging
+    title: SpanjoinPipelineLagging
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) > 60 and sum
+          by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state=~"live|behind"}[2m])))
+          > 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 5m
+    noDataState: OK
+    execErrState: KeepLast
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the figures of {{ $labels.host }} are {{ $values.A.Value | humanizeDuration
+        }} behind'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=15#spanjoinpipelinelagging
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - uid: SpanjoinMetricsAbsent
+    title: SpanjoinMetricsAbsent
+    condition: C
+    data:
+    - refId: A
+      datasourceUid: spanjoin-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: time() - max_over_time(service:spanjoin_exported:timestamp_seconds[6h]) unless service:spanjoin_exported:timestamp_seconds
+          unless last_over_time(service:spanjoin_last_heard:age_seconds[6h]) > 600 or absent_over_time(service:spanjoin_exported:timestamp_seconds[6h])
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A) || is_nan($A) || is_inf($A)
+    - refId: C
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+    for: 3m
+    noDataState: OK
+    execErrState: Alerting
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ if $labels.service }}{{ $labels.service }}: no worker has exported its metrics for
+        {{ $values.A.Value | humanizeDuration }}{{ else }}No worker exports the metrics of any service{{
+        end }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=16#spanjoinmetricsabsent
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}

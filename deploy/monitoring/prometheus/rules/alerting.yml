@@ -1,0 +1,222 @@
+# Written by `spanjoin monitoring`, which overwrites any change made here.
+groups:
+- name: spanjoin-alerts
+  interval: 10s
+  rules:
+  - alert: LlmEngineStalled
+    expr: max by (service, host) (last_over_time(llm_output_silence_seconds[2m])) > on (service) group_left
+      () clamp_min(service:llm_ttft_objective:seconds, 20) and max by (service, host) (last_over_time(spanjoin_watermark_delay_seconds[2m]))
+      <= 60 and min_over_time(host:spanjoin_newest_span:age_seconds[1h]) <= 60
+    for: 10s
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $labels.host }} has held requests for {{ $value | humanizeDuration
+        }} without producing a token'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=1#llmenginestalled
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmTtftFastBurn
+    expr: (service:llm_objective_misses:ratio1h{objective="ttft"} > on (service) group_left () clamp_max(14.4
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio5m{objective="ttft"}
+      > on (service) group_left () clamp_max(14.4 * service:llm_error_budget:ratio, 0.9) and ignoring
+      (result) service:llm_objective_requests:live_increase1h{objective="ttft", result="bad"} >= 10) or
+      (service:llm_objective_misses:ratio6h{objective="ttft"} > on (service) group_left () clamp_max(6
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio30m{objective="ttft"}
+      > on (service) group_left () clamp_max(6 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase6h{objective="ttft", result="bad"} >= 10)
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests miss the TTFT objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=2#llmttftfastburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmTtftSlowBurn
+    expr: (service:llm_objective_misses:ratio1d{objective="ttft"} > on (service) group_left () clamp_max(3
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio2h{objective="ttft"}
+      > on (service) group_left () clamp_max(3 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase1d{objective="ttft", result="bad"} >= 10) or (service:llm_objective_misses:ratio3d{objective="ttft"}
+      > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio6h{objective="ttft"}
+      > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase3d{objective="ttft", result="bad"} >= 10)
+    for: 30m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests miss the TTFT objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=3#llmttftslowburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmGoodputFastBurn
+    expr: (service:llm_objective_misses:ratio1h{objective="goodput"} > on (service) group_left () clamp_max(14.4
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio5m{objective="goodput"}
+      > on (service) group_left () clamp_max(14.4 * service:llm_error_budget:ratio, 0.9) and ignoring
+      (result) service:llm_objective_requests:live_increase1h{objective="goodput", result="bad"} >= 10)
+      or (service:llm_objective_misses:ratio6h{objective="goodput"} > on (service) group_left () clamp_max(6
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio30m{objective="goodput"}
+      > on (service) group_left () clamp_max(6 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase6h{objective="goodput", result="bad"} >= 10)
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests miss the goodput
+        objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=4#llmgoodputfastburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmGoodputSlowBurn
+    expr: (service:llm_objective_misses:ratio1d{objective="goodput"} > on (service) group_left () clamp_max(3
+      * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio2h{objective="goodput"}
+      > on (service) group_left () clamp_max(3 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase1d{objective="goodput", result="bad"} >= 10) or (service:llm_objective_misses:ratio3d{objective="goodput"}
+      > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and service:llm_objective_misses:ratio6h{objective="goodput"}
+      > on (service) group_left () clamp_max(1 * service:llm_error_budget:ratio, 0.9) and ignoring (result)
+      service:llm_objective_requests:live_increase3d{objective="goodput", result="bad"} >= 10)
+    for: 30m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests miss the goodput
+        objective'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=5#llmgoodputslowburn
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmQueueWaitHigh
+    expr: sum_over_time(service:llm_queue_wait_seconds_sum:live_rate1m[5m]) * 10 / (sum_over_time(service:llm_queue_wait_seconds_count:live_rate1m[5m])
+      * 10 >= 10) > service:llm_ttft_objective:seconds / 2
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the mean queue wait is {{ $value | humanizeDuration }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=6#llmqueuewaithigh
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmKvCacheNearlyFull
+    expr: max by (service, host, dp_rank) (last_over_time(llm_kv_cache_usage_ratio[2m])) > 0.95 and on
+      (service, host) last_over_time(host:spanjoin_newest_span:age_seconds[2m]) <= 60
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the KV cache of {{ $labels.host }} is {{ $value | humanizePercentage
+        }} full'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=7#llmkvcachenearlyfull
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmPreemptionStorm
+    expr: (sum by (service) (sum_over_time(service:llm_preemptions:live_rate1m[5m]) * 10) >= 10) / sum
+      by (service) (sum_over_time(service:llm_requests_started:live_rate1m[5m]) * 10) > 0.2
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: preemptions amount to {{ $value | humanizePercentage }} of requests'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=8#llmpreemptionstorm
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmAbortSurge
+    expr: (sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m{outcome="aborted"}[5m])
+      * 10) >= 10) / sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m[5m]) *
+      10) > 0.2
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests are aborted'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=9#llmabortsurge
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: LlmExpirySurge
+    expr: (sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m{outcome="expired"}[5m])
+      * 10) >= 10) / sum by (service) (sum_over_time(service:llm_requests_finished:live_rate1m[5m]) *
+      10) > 0.05
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of requests expire'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=10#llmexpirysurge
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-service{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinCoverageLow
+    expr: sum by (service) (increase(all_workers:spanjoin_requests_measured_total[10m])) / (sum by (service)
+      (increase(all_workers:spanjoin_requests_measured_total[10m])) + (sum by (service) (increase(all_workers:spanjoin_requests_unmeasured_total[10m]))
+      >= 10)) < 0.9 or (sum by (service) (increase(all_workers:spanjoin_spans_total{fate="used"}[10m]))
+      == 0 and sum by (service) (increase(all_workers:spanjoin_spans_total{fate="unused"}[10m])) > 1000)
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: only {{ $value | humanizePercentage }} of requests are measured
+        in full'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=11#spanjoincoveragelow
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinSourceSilent
+    expr: sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state="silent"}[2m])))
+      > 0 or (sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state!="closed"}[2m])))
+      > 0 and time() - max by (service, host) (last_over_time(spanjoin_last_heard_timestamp_seconds[2m]))
+      > 60)
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanize }} silent sources on {{ $labels.host }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=12#spanjoinsourcesilent
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinProfilerWriterStuck
+    expr: sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state="stuck"}[2m])))
+      > 0
+    for: 1m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanize }} stuck profiler writers on {{ $labels.host
+        }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=13#spanjoinprofilerwriterstuck
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinProfilerDiskFilling
+    expr: spanjoin_profiler_disk_free_bytes / spanjoin_profiler_disk_size_bytes < 0.1 or (spanjoin_profiler_disk_free_bytes
+      / spanjoin_profiler_disk_size_bytes < 0.5 and predict_linear(spanjoin_profiler_disk_free_bytes[1h],
+      4 * 3600) < 0) or (spanjoin_profiler_disk_free_bytes / spanjoin_profiler_disk_size_bytes and spanjoin_profiler_paused
+      == 1)
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: {{ $value | humanizePercentage }} of the profiler''s disk is free
+        at {{ $labels.instance }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=14#spanjoinprofilerdiskfilling
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinPipelineLagging
+    expr: max by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) > 60 and sum by
+      (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state=~"live|behind"}[2m])))
+      > 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.service }}: the figures of {{ $labels.host }} are {{ $value | humanizeDuration
+        }} behind'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=15#spanjoinpipelinelagging
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}
+  - alert: SpanjoinMetricsAbsent
+    expr: time() - max_over_time(service:spanjoin_exported:timestamp_seconds[6h]) unless service:spanjoin_exported:timestamp_seconds
+      unless last_over_time(service:spanjoin_last_heard:age_seconds[6h]) > 600 or absent_over_time(service:spanjoin_exported:timestamp_seconds[6h])
+    for: 3m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ if $labels.service }}{{ $labels.service }}: no worker has exported its metrics for
+        {{ $value | humanizeDuration }}{{ else }}No worker exports the metrics of any service{{ end }}'
+      runbook_url: http://127.0.0.1:3000/d/spanjoin-runbook?viewPanel=16#spanjoinmetricsabsent
+      dashboard_url: http://127.0.0.1:3000/d/spanjoin-pipeline{{ with $labels.service }}?var-service={{
+        . | urlquery }}{{ end }}

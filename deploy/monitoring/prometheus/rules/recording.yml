@@ -1,0 +1,100 @@
+# Written by `spanjoin monitoring`, which overwrites any change made here.
+groups:
+- name: spanjoin-live
+  interval: 10s
+  rules:
+  - record: all_workers:llm_requests_started_total
+    expr: max by (service, host) (llm_requests_started_total)
+  - record: all_workers:llm_requests_finished_total
+    expr: max by (service, host, outcome) (llm_requests_finished_total)
+  - record: all_workers:llm_objective_requests_total
+    expr: max by (service, host, objective, result) (llm_objective_requests_total)
+  - record: all_workers:llm_prompt_tokens_total
+    expr: max by (service, host, dp_rank) (llm_prompt_tokens_total)
+  - record: all_workers:llm_output_tokens_total
+    expr: max by (service, host, dp_rank) (llm_output_tokens_total)
+  - record: all_workers:llm_preemptions_total
+    expr: max by (service, host, dp_rank) (llm_preemptions_total)
+  - record: all_workers:spanjoin_requests_measured_total
+    expr: max by (service, host) (spanjoin_requests_measured_total)
+  - record: all_workers:spanjoin_requests_unmeasured_total
+    expr: max by (service, host, reason) (spanjoin_requests_unmeasured_total)
+  - record: all_workers:spanjoin_clock_anomalies_total
+    expr: max by (service, host) (spanjoin_clock_anomalies_total)
+  - record: all_workers:spanjoin_spans_total
+    expr: max by (service, host, fate) (spanjoin_spans_total)
+  - record: all_workers:spanjoin_spans_refused_total
+    expr: max by (service, host, reason) (spanjoin_spans_refused_total)
+  - record: all_workers:spanjoin_records_refused_total
+    expr: max by (service, reason) (spanjoin_records_refused_total)
+  - record: all_workers:llm_queue_wait_seconds_sum
+    expr: max by (service, host) (llm_queue_wait_seconds_sum)
+  - record: all_workers:llm_queue_wait_seconds_count
+    expr: max by (service, host) (llm_queue_wait_seconds_count)
+  - record: service:llm_requests_started:live_rate1m
+    expr: sum by (service) (rate(all_workers:llm_requests_started_total[1m]) and on (service, host) max
+      by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) <= 60)
+  - record: service:llm_requests_finished:live_rate1m
+    expr: sum by (service, outcome) (rate(all_workers:llm_requests_finished_total[1m]) and on (service,
+      host) max by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) <= 60)
+  - record: service:llm_objective_requests:live_rate1m
+    expr: sum by (service, objective, result) (rate(all_workers:llm_objective_requests_total[1m]) and
+      on (service, host) max by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m]))
+      <= 60)
+  - record: service:llm_preemptions:live_rate1m
+    expr: sum by (service) (rate(all_workers:llm_preemptions_total[1m]) and on (service, host) max by
+      (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) <= 60)
+  - record: service:llm_queue_wait_seconds_sum:live_rate1m
+    expr: sum by (service) (rate(all_workers:llm_queue_wait_seconds_sum[1m]) and on (service, host) max
+      by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) <= 60)
+  - record: service:llm_queue_wait_seconds_count:live_rate1m
+    expr: sum by (service) (rate(all_workers:llm_queue_wait_seconds_count[1m]) and on (service, host)
+      max by (service, host) (max_over_time(spanjoin_watermark_delay_seconds[2m])) <= 60)
+  - record: host:spanjoin_newest_span:age_seconds
+    expr: time() - max by (service, host) (spanjoin_newest_span_timestamp_seconds)
+  - record: service:spanjoin_last_heard:age_seconds
+    expr: time() - max by (service) (spanjoin_last_heard_timestamp_seconds)
+  - record: service:spanjoin_exported:timestamp_seconds
+    expr: time() * group by (service) (spanjoin_objective_seconds)
+  - record: service:llm_error_budget:ratio
+    expr: 0.01 * present_over_time(service:spanjoin_exported:timestamp_seconds[5m])
+  - record: service:llm_ttft_objective:seconds
+    expr: 2 * present_over_time(service:spanjoin_exported:timestamp_seconds[5m])
+- name: spanjoin-windows
+  interval: 30s
+  rules:
+  - record: service:llm_objective_requests:live_increase5m
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[5m]) * 10
+  - record: service:llm_objective_misses:ratio5m
+    expr: sum without (result) (service:llm_objective_requests:live_increase5m{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase5m) > 0)
+  - record: service:llm_objective_requests:live_increase30m
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[30m]) * 10
+  - record: service:llm_objective_misses:ratio30m
+    expr: sum without (result) (service:llm_objective_requests:live_increase30m{result="bad"}) / (sum
+      without (result) (service:llm_objective_requests:live_increase30m) > 0)
+  - record: service:llm_objective_requests:live_increase1h
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[1h]) * 10
+  - record: service:llm_objective_misses:ratio1h
+    expr: sum without (result) (service:llm_objective_requests:live_increase1h{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase1h) > 0)
+  - record: service:llm_objective_requests:live_increase2h
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[2h]) * 10
+  - record: service:llm_objective_misses:ratio2h
+    expr: sum without (result) (service:llm_objective_requests:live_increase2h{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase2h) > 0)
+  - record: service:llm_objective_requests:live_increase6h
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[6h]) * 10
+  - record: service:llm_objective_misses:ratio6h
+    expr: sum without (result) (service:llm_objective_requests:live_increase6h{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase6h) > 0)
+  - record: service:llm_objective_requests:live_increase1d
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[1d]) * 10
+  - record: service:llm_objective_misses:ratio1d
+    expr: sum without (result) (service:llm_objective_requests:live_increase1d{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase1d) > 0)
+  - record: service:llm_objective_requests:live_increase3d
+    expr: sum_over_time(service:llm_objective_requests:live_rate1m[3d]) * 10
+  - record: service:llm_objective_misses:ratio3d
+    expr: sum without (result) (service:llm_objective_requests:live_increase3d{result="bad"}) / (sum without
+      (result) (service:llm_objective_requests:live_increase3d) > 0)

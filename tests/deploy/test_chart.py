@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+from contextlib import ExitStack
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from streams.commands.worker import worker
+from streams.demo.scenario import Scenario
+from streams.demo.server import SimulatedServer
+from tests.support.deployment import CHART, DEPLOY, Machine, chart_objects, entrypoint, tool
+from tests.support.processes import require_tool, run, scrape, wait_until_ready
+from tests.support.waiting import wait_for
+
+ODD_NAME = 'Qwen/3 "聊天" $(HOME)'
+EVERYTHING = {
+    "kafka": {
+        "tls": {"enabled": True, "caSecret": "ca", "clientSecret": "client"},
+        "sasl": {"username": "alice", "passwordSecret": "login"},
+    },
+    "env": {"SPANJOIN_MAX_OPEN_REQUESTS": 2_000_000},
+    "shippers": [{"service": "chat"}, {"service": ODD_NAME, "rotateAt": "10GiB", "runAsUser": 0}],
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "prometheusRule": {"enabled": True},
+}
+
+
+def pod(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def container(workload):
+    return pod(workload)["containers"][0]
+
+
+def by_name(items):
+    return {item["name"]: item for item in items}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_the_chart_passes_helm_lint_and_the_schemas_of_kubernetes(values):
+    tool("helm", "lint", "--strict", CHART, "--values=-", input=json.dumps(values))
+    objects = chart_objects(**values)
+    for kind in ("ConfigMap", "Service", "Deployment", "DaemonSet"):
+        for found in objects.pop(kind):
+            kubernetes_validate.validate(found, "1.34", strict=True)
+    assert set(objects) == ({"ServiceMonitor", "PrometheusRule"} if values else set())
+
+
+def test_a_shipper_may_write_to_the_profilers_directory_only_if_it_rotates():
+    plain, rotating = chart_objects(**EVERYTHING)["DaemonSet"]
+    read_only = [by_name(container(found)["volumeMounts"])["profiler"]["readOnly"] for found in (plain, rotating)]
+    assert read_only == [True, False]
+    assert "--since=1h" in container(plain)["args"]
+    assert pod(rotating)["securityContext"]["runAsUser"] == 0
+
+
+def test_each_service_keeps_its_cursors_on_the_node():
+    shippers = chart_objects(**EVERYTHING)["DaemonSet"]
+    assert len({by_name(pod(found)["volumes"])["state"]["hostPath"]["path"] for found in shippers}) == 2
+
+
+def test_secrets_are_referred_to_and_every_variable_is_an_option():
+    objects = chart_objects(**EVERYTHING)
+    for workload in (*objects["Deployment"], *objects["DaemonSet"]):
+        variables = by_name(container(workload)["env"])
+        password = variables.pop("SPANJOIN_SASL_PASSWORD")
+        assert password["valueFrom"] == {"secretKeyRef": {"name": "login", "key": "password"}}
+        sources = by_name(pod(workload)["volumes"])["secrets"]["projected"]["sources"]
+        folder = by_name(container(workload)["volumeMounts"])["secrets"]["mountPath"]
+        mounted = {f"{folder}/{item['path']}" for source in sources for item in source["secret"]["items"]}
+        assert {variables[f"SPANJOIN_TLS_{part}"]["value"] for part in ("CA", "CERT", "KEY")} == mounted
+        assert variables["SPANJOIN_MAX_OPEN_REQUESTS"]["value"] == "2000000"
+        assert set(variables) <= {option.envvar for option in worker.params}
+
+
+def test_the_chart_holds_the_generated_rules():
+    files = [DEPLOY / "monitoring" / "prometheus" / "rules" / name for name in ("recording.yml", "alerting.yml")]
+    recording, alerting = (yaml.safe_load(file.read_text())["groups"] for file in files)
+    for alerts, groups in ((True, recording + alerting), (False, recording)):
+        (rules,) = chart_objects(prometheusRule={"enabled": True, "alerts": alerts})["PrometheusRule"]
+        assert rules["spec"]["groups"] == groups
+
+
+def test_changed_objectives_need_their_own_rules(tmp_path):
+    settings = tmp_path / "settings.toml"
+    settings.write_text("[objectives]\ntarget = 0.975\n")
+    command = ["template", CHART, "--set=prometheusRule.enabled=true", f"--set-file=settings={settings}"]
+    refused = subprocess.run([require_tool("helm"), *command], capture_output=True, text=True)
+    assert refused.returncode
+    assert "run `spanjoin monitoring" in refused.stderr
+    run("monitoring", "--settings", settings, "--out", tmp_path)
+    own = f"--set-file=prometheusRule.recording={tmp_path}/prometheus/rules/recording.yml"
+    assert "expr: 0.025 *" in tool("helm", *command, own)
+
+
+@pytest.mark.parametrize("rotate_at", ["", "10GiB"], ids=["read-only", "rotating"])
+def test_the_containers_run_as_plain_processes_and_pass_their_probes(broker, prefix, tmp_path, rotate_at):
+    objects = chart_objects(
+        kafka={"topicPrefix": prefix},
+        settings="[objectives]\nttft_ms = 1234\n",
+        ship={"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
+        shippers=[{"service": ODD_NAME, "rotateAt": rotate_at}],
+    )
+    machine, profiler = Machine({9092: broker}), tmp_path / "profiler"
+    for folder in (profiler, tmp_path / "settings", tmp_path / "state"):
+        folder.mkdir()
+    for name, text in objects["ConfigMap"][0]["data"].items():
+        (tmp_path / "settings" / name).write_text(text)
+    (profiler / "config.json").write_text(json.dumps({"enable": 1, "prof_dir": str(profiler)}))
+
+    def start(spec):
+        mounts = {mount["mountPath"]: tmp_path / mount["name"] for mount in spec["volumeMounts"]}
+        command = [word.replace("$$", "$") for word in (*spec.get("command", entrypoint()), *spec.get("args", []))]
+        environment = {variable["name"]: variable["value"] for variable in spec.get("env", [])}
+        return stack.enter_context(machine.start(command, environment, mounts))
+
+    with SimulatedServer(profiler, Scenario()), ExitStack() as stack:
+        for workload in (*objects["DaemonSet"], *objects["Deployment"]):
+            assert all(start(spec).wait() == 0 for spec in pod(workload).get("initContainers", []))
+            spec = container(workload)
+            process, ports = start(spec), by_name(spec["ports"])
+            assert set(spec["resources"]["limits"]) == {"cpu", "memory"}
+            for probe in (spec[key]["httpGet"] for key in spec if key.endswith("Probe")):
+                wait_until_ready(machine.addresses[ports[probe["port"]]["containerPort"]], process, probe["path"])
+        address = machine.addresses[9464]
+        wait_for(lambda: scrape(address).total("llm_time_to_first_token_seconds_count", service=ODD_NAME), "a request")
+        assert scrape(address).total("spanjoin_objective_seconds", objective="ttft") == 1.234
