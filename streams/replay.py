@@ -10,6 +10,7 @@ import msgspec
 
 from processors.analysis.playback import Playback
 from processors.finished import FinishedRequest, Output
+from processors.observer import Observer
 from processors.rules import Rules
 from processors.spans import Record
 from streams.errors import ThrottledLog
@@ -23,6 +24,8 @@ class Sink:
 
     whole = False
     """Whether it needs the rows that no metric needs, too."""
+    observer: Observer | None = None
+    """To be shown the join's work. At most one sink of a run may have one."""
 
     def record(self, record: Record) -> None:
         """Take the next record. Records reach beyond the source's window, and may repeat rows."""
@@ -58,7 +61,8 @@ class RequestLines(Sink):
 
 
 def run(source: Input, rules: Rules, sinks: Sequence[Sink]) -> None:
-    playback, warnings = Playback(rules, source.window), ThrottledLog(log)
+    observer = next((sink.observer for sink in sinks if sink.observer is not None), None)
+    playback, warnings = Playback(rules, source.window, observer), ThrottledLog(log)
 
     def deliver(output: Output) -> None:
         for refusal in output.refusals:
@@ -67,12 +71,12 @@ def run(source: Input, rules: Rules, sinks: Sequence[Sink]) -> None:
             for sink in sinks:
                 sink.request(request)
 
-    for partition, record in source.steps(rules, whole=any(sink.whole for sink in sinks)):
+    for record in source.records(rules, whole=any(sink.whole for sink in sinks)):
         for fault in record.faults:
             warnings.warning(fault.reason, "passed over %s", fault.detail)
         for sink in sinks:
             sink.record(record)
-        deliver(playback.add(partition, record))
+        deliver(playback.add(record))
     deliver(playback.finish())
     warnings.flush()
     for sink in sinks:

@@ -12,13 +12,14 @@ from typing import Any
 import click
 
 from processors.analysis.clock import EventClock
-from processors.analysis.playback import Playback, Step
+from processors.analysis.playback import Playback
 from processors.analysis.window import ALL_TIME, Window, extent
 from processors.rules import Rules
 from processors.spans import MAX_TIME_NS, MILLISECOND, SECOND, Fault, Record
 from streams.errors import UserError
-from streams.formats import capture, jsonl, records
+from streams.formats import capture, jsonl
 from streams.formats.capture import Entry
+from streams.formats.records import DEFAULT_SERVICE, decode
 from streams.kafka import read
 from streams.kafka.connect import Cluster
 from streams.kafka.options import brokers, kafka_options
@@ -40,19 +41,19 @@ class Input(ABC):
     window: Window
     service: str | None
 
-    def steps(self, rules: Rules, *, whole: bool = True) -> Iterator[Step]:
+    def records(self, rules: Rules, *, whole: bool = True) -> Iterator[Record]:
         """Yield the records, with enough before and after `window` that the requests running in it are whole.
 
         Unless `whole`, the rows that no metric needs may be left out.
         """
         reach = self._reach(rules)
         with progress_bar("Reading") as on_progress, _reading(self.name):
-            for step in self._read(reach.since_ns, whole, on_progress):
-                if reach == ALL_TIME or reach.overlaps(extent(step[1])):
-                    yield step
+            for record in self._read(reach.since_ns, whole, on_progress):
+                if reach == ALL_TIME or reach.overlaps(extent(record)):
+                    yield record
 
     @abstractmethod
-    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Record]:
         """Yield every record to the end of the source, but for any of those before `since_ns` that are easy to skip."""
 
     def _reach(self, rules: Rules) -> Window:
@@ -67,9 +68,9 @@ class Input(ABC):
         while True:
             trial, since_ns = Playback(rules, self.window), max(0, self.window.since_ns - lead_ns)
             with progress_bar("Finding the range") as on_progress, _reading(self.name):
-                for partition, record in self._read(since_ns, False, on_progress):
+                for record in self._read(since_ns, False, on_progress):
                     if extent(record).until_ns >= since_ns:
-                        trial.add(partition, record)
+                        trial.add(record)
             trial.finish()
             partial_ns = trial.earliest_partial_ns
             if not since_ns or partial_ns is None or partial_ns - since_ns > rules.request_timeout_ns:
@@ -78,30 +79,29 @@ class Input(ABC):
 
 
 class ProfilerFiles(Input):
-    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Record]:
         clock, stamp_ms = EventClock(), 0
         for chunks in read_to_end(Path(self.name), since_ns=since_ns or None, keep_all=whole, on_progress=on_progress):
             clock.advance(chunks)
             stamp_ms = max(stamp_ms, clock.of(chunk.source.host for chunk in chunks) // MILLISECOND)
-            yield 0, Record(self.service or records.DEFAULT_SERVICE, stamp_ms, chunks)
+            yield Record(self.service or DEFAULT_SERVICE, stamp_ms, chunks)
 
 
 class JsonLines(Input):
     def _reach(self, rules: Rules) -> Window:
         return ALL_TIME  # a pipe can be read only once
 
-    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Record]:
         piped = self.name == "-"
         with open(sys.stdin.fileno() if piped else self.name, "rb", closefd=not piped) as stream:
-            for record in jsonl.read(stream, "standard input" if piped else self.name, self.service, on_progress):
-                yield 0, record
+            yield from jsonl.read(stream, "standard input" if piped else self.name, self.service, on_progress)
 
 
 class Log(Input):
     """Kafka records, which are decoded just as the worker decodes them."""
 
     def entries(self, rules: Rules) -> Iterator[Entry]:
-        """The records of `steps`, undecoded."""
+        """The records of `records`, undecoded."""
         reach = self._reach(rules)
         with progress_bar("Reading") as on_progress, _reading(self.name):
             for entry in self._of_service(self._entries(reach.since_ns, on_progress)):
@@ -111,12 +111,12 @@ class Log(Input):
     @abstractmethod
     def _entries(self, since_ns: int, on_progress: OnProgress) -> Iterator[Entry]: ...
 
-    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Step]:
+    def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Record]:
         for entry in self._of_service(self._entries(since_ns, on_progress)):
-            yield entry.partition, _decode(entry, whole)
+            yield _decode(entry, whole)
 
     def _of_service(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        default = records.DEFAULT_SERVICE.encode()
+        default = DEFAULT_SERVICE.encode()
         return (entry for entry in entries if not self.service or (entry.key or default) == self.service.encode())
 
 
@@ -201,7 +201,7 @@ def source_options(command: Command) -> Command:
 
 
 def _decode(entry: Entry, whole: bool) -> Record:
-    record = records.decode(entry.key, entry.value, entry.stamp_ms, whole=whole)
+    record = decode(entry.key, entry.value, entry.stamp_ms, whole=whole)
     if record.faults:
         place = f"partition {entry.partition}, offset {entry.offset}"
         record.faults = [Fault(fault.reason, f"{place}: {fault.detail}") for fault in record.faults]

@@ -1,14 +1,13 @@
 """The ids in a span's `rid`, as the client knows them."""
 
-import re
 from collections import defaultdict
 from typing import Any
 
 from processors.analysis.rows import Process, Row, Rows
+from processors.identity import without_suffix
 
 ARRIVALS = ("httpReq", "tokenize")
 LINKS = ("Link",)
-_INTERNAL_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
 
 
 class Names:
@@ -42,7 +41,7 @@ class Names:
         return self._known[process]
 
     def _external(self, service: str, rid: str) -> str:
-        bare = _INTERNAL_SUFFIX.sub("", rid)
+        bare = without_suffix(rid)
         return bare if (service, rid) not in self._arrived and (service, bare) in self._arrived else rid
 
 

@@ -79,11 +79,11 @@ class Groups:
                     yield process, subset(process, group, [rowid > cursor for rowid in group.rowids])
         alike: dict[tuple[str, int, str, str], list[Span]] = defaultdict(list)
         for span in record.spans:
-            alike[span.host, span.pid, span.name, span.domain].append(span)
-        for (host, pid, _, _), spans in alike.items():
-            name = f"ms_service_{host}-{pid}"
-            key_of_process = (record.service, host, pid, name)
-            yield self._processes.setdefault(key_of_process, Process(*key_of_process)), _group(spans)
+            name = "Link" if "from" in span.attrs and "to" in span.attrs else span.name
+            alike[span.host, span.pid, name, span.domain].append(span)
+        for (host, pid, name, domain), spans in alike.items():
+            producer = (record.service, host, pid, f"ms_service_{host}-{pid}")
+            yield self._processes.setdefault(producer, Process(*producer)), _group(name, domain, spans)
 
     def _writer(self, service: str, chunk: Chunk) -> Process:
         source = chunk.source
@@ -122,7 +122,7 @@ def subset(process: Process, group: Group, keep: list[bool]) -> Group:
     return Group(group.name, group.domain, rowids, starts, ends, tids, attrs)
 
 
-def _group(spans: list[Span]) -> Group:
+def _group(name: str, domain: str, spans: list[Span]) -> Group:
     starts, ends, tids = ([getattr(span, field) for span in spans] for field in ("start_ns", "end_ns", "tid"))
     attrs = msgspec.json.encode([span.attrs for span in spans])
-    return Group(spans[0].name, spans[0].domain, [0] * len(spans), starts, ends, tids, attrs)
+    return Group(name, domain, [0] * len(spans), starts, ends, tids, attrs)

@@ -1,5 +1,6 @@
 """`spanjoin replay`."""
 
+from dataclasses import replace
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -11,6 +12,7 @@ from streams.errors import UserError
 from streams.kafka.connect import Cluster
 from streams.kafka.options import brokers, topic_prefix
 from streams.options import duration, option, rules_options
+from streams.rehearsal import rehearse
 from streams.replay import Job, RequestLines, Sink, run
 from streams.report.summary import Summary
 from streams.sources import Input, Topic, source_options
@@ -19,7 +21,7 @@ from streams.timezones import timezone_option
 
 FORMATS = ("jsonl", "csv", "openmetrics")
 DEFAULT_FORMATS = ("jsonl", "csv")
-MAX_SPEED = 1e6
+MIN_SPEED, MAX_SPEED = 0.01, 1e6
 
 
 def format_names(text: str) -> list[str]:
@@ -31,8 +33,8 @@ def format_names(text: str) -> list[str]:
 
 def speed_factor(text: str) -> float:
     factor = float(text.strip().lower().removesuffix("x"))
-    if not 0 < factor <= MAX_SPEED:
-        raise ValueError(f"a speed is above 0 and at most {MAX_SPEED:.0f}")
+    if not MIN_SPEED <= factor <= MAX_SPEED:
+        raise ValueError(f"a speed is from {MIN_SPEED} to {MAX_SPEED:.0f}")
     return factor
 
 
@@ -74,9 +76,9 @@ def replay(
     kafka://HOST:PORT[/TOPIC].
     """
     if to_broker and not out:
-        from streams.rehearsal import rehearse
-
-        rehearse(source, rules, cluster.at(to_broker), to_prefix or _prefix(source, cluster), speed, shift_to_now)
+        stage = replace(cluster, address=to_broker, prefix=to_prefix or _prefix(source, cluster))
+        click.echo(f"Publishing to {stage.spans_topic}; give a worker --topic-prefix {stage.prefix}")
+        click.echo(f"Published {rehearse(source.records(rules), stage, speed, shift_to_now):,} spans")
         return
     if to_broker or not out:
         raise UserError("give either --out DIR, for reports, or --to-broker HOST:PORT, for a rehearsal")

@@ -77,7 +77,7 @@ class Backfill(Sink):
     def _render(self, sample: Sample, at_ns: int) -> bytes:
         if isinstance(sample.value, Distribution):  # a backfill stores no exemplars
             sample = sample._replace(value=sample.value._replace(exemplars={}))
-        text: bytes = generate_latest(_Fixed(families([sample], at_ns // SECOND)))
+        text: bytes = generate_latest(_Fixed(families([sample], at_ns // SECOND)))  # type: ignore[no-untyped-call]
         help_line, type_line, points = text.removesuffix(_END).split(b"\n", 2)
         self._headers[sample.metric.name] = b"%s\n%s\n" % (help_line, type_line)
         return points

@@ -1,0 +1,41 @@
+"""`spanjoin inspect`."""
+
+import sys
+from zoneinfo import ZoneInfo
+
+import click
+
+from processors.analysis.sampling import Sampler
+from processors.rules import Rules
+from streams.kafka.connect import Cluster
+from streams.options import option, rules_options
+from streams.replay import run
+from streams.report.inspection import Inspector, write_samples
+from streams.sources import Input, source_options
+from streams.timezones import timezone_option
+
+
+@click.command()
+@option(
+    "--samples",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Write N random spans to standard output as CSV. The findings then go to standard error.",
+)
+@option("--seed", type=int, default=0, metavar="S", help="The same seed draws the same samples.")
+@timezone_option
+@source_options
+@rules_options
+def inspect(source: Input, samples: int, seed: int, timezone: ZoneInfo, cluster: Cluster, rules: Rules) -> None:
+    """Show what SOURCE holds and what it lacks: why are my metrics empty?
+
+    SOURCE is a profiler directory or file, a capture file, a JSON Lines file of spans (- for standard input), or
+    kafka://HOST:PORT[/TOPIC].
+    """
+    sampler = Sampler(samples, seed)
+    inspector = Inspector(source.window, sampler, timezone)
+    run(source, rules, [inspector])
+    click.echo("\n".join(inspector.lines), err=bool(samples))
+    if samples:
+        write_samples(sampler.rows(), timezone, sys.stdout)
