@@ -1,6 +1,7 @@
 """A row's attributes as one valid JSON object that holds no prompt."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -28,19 +29,19 @@ class _AnyObject(Struct, gc=False):
     """Decoding into it checks the syntax and builds nothing."""
 
 
-_objects = msgspec.json.Decoder(list[_AnyObject])
+_object = msgspec.json.Decoder(_AnyObject)
 
 
-def is_clean(array: bytes, count: int) -> bool:
-    """Whether `array` is surely `count` objects that `clean` would leave as they are. It is the fast path."""
-    if len(array) > count * MAX_ROW_BYTES or not array.isascii():
-        return False
-    if any(mark in array for mark in _SUSPECT) or not _is_shallow(array, count):
-        return False
+def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
+    """The texts as a JSON array, if `clean` surely has nothing to change or refuse. It takes a tenth of the time."""
+    array = b"[%b]" % b",".join(texts)
+    if len(array) > MAX_ROW_BYTES or not array.isascii() or any(mark in array for mark in _SUSPECT):
+        return None
     try:
-        return len(_objects.decode(array)) == count
+        # Not the array as a whole, in which two broken rows could mend each other.
+        return array if _is_shallow(array, len(texts)) and all(map(_object.decode, texts)) else None
     except msgspec.DecodeError:
-        return False
+        return None
 
 
 def _is_shallow(array: bytes, count: int) -> bool:

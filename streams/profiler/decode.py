@@ -10,6 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from processors.rules import MAX_NAME_LENGTH
 from processors.spans import BadRow, Group
+from processors.vocabulary import needed_names
 from streams.errors import FormatError
 from streams.profiler import attributes
 from streams.profiler.reader import Columns
@@ -38,25 +39,19 @@ class Decoded(Struct):
     names: set[str] = set()
 
 
-def decode(columns: Columns, wanted: Set[str] | None = None) -> Decoded:
-    """Group the rows, or those with a `wanted` name. A row that cannot be decoded spoils no other.
+def decode(columns: Columns, emitted: Set[str] | None = None) -> Decoded:
+    """Group the rows, rewriting the texts of `columns` on the way. A row that cannot be decoded spoils no other.
 
-    The texts of `columns` are rewritten on the way.
+    Given the names that the source has `emitted` before, keep only the groups that the metrics need.
     """
     decoded = Decoded(bad_rows=list(columns.refused))
     members = _sort_slices(columns, decoded) if columns.labels else _sort_messages(columns, decoded)
+    decoded.names = {name for name, _ in members if len(name) <= MAX_NAME_LENGTH}
+    wanted = decoded.names if emitted is None else needed_names(decoded.names.union(emitted))
     for (name, domain), indexes in members.items():
         if len(name) > MAX_NAME_LENGTH or len(domain) > MAX_NAME_LENGTH:
             decoded.bad_rows += [BadRow(columns.rowids[index], "bad_name") for index in indexes]
-            continue
-        decoded.names.add(name)
-        if wanted is None or name in wanted:
-            group = _group(name, domain, columns, indexes)
-            if not attributes.is_clean(group.attrs, len(indexes)):
-                sound = _mend(columns, indexes, decoded)
-                if not sound:
-                    continue
-                group = _group(name, domain, columns, sound)
+        elif name in wanted and (group := _group(name, domain, columns, indexes, decoded)):
             decoded.groups.append(group)
     decoded.bad_rows.sort(key=lambda row: row.rowid)
     return decoded
@@ -126,19 +121,18 @@ def _link_name(message: _Message) -> str:
     return "" if message.origin is UNSET or message.to is UNSET else "Link"
 
 
-def _group(name: str, domain: str, columns: Columns, indexes: list[int]) -> Group:
+def _group(name: str, domain: str, columns: Columns, indexes: list[int], decoded: Decoded) -> Group | None:
+    attrs = attributes.joined_if_clean(_picker(indexes)(columns.texts))
+    if attrs is None:
+        cleaned = {}
+        for index in indexes:
+            try:
+                cleaned[index] = attributes.clean(columns.texts[index])
+            except FormatError as error:
+                decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))
+        if not cleaned:
+            return None
+        indexes, attrs = list(cleaned), b"[%b]" % b",".join(cleaned.values())
     pick = _picker(indexes)
     rowids, starts, ends, tids = (list(pick(column)) for column in columns[:4])
-    return Group(name, domain, rowids, starts, ends, tids, b"[%b]" % b",".join(pick(columns.texts)))
-
-
-def _mend(columns: Columns, indexes: list[int], decoded: Decoded) -> list[int]:
-    """Clean the rows one by one, and return those that are not refused."""
-    sound = []
-    for index in indexes:
-        try:
-            columns.texts[index] = attributes.clean(columns.texts[index])
-            sound.append(index)
-        except FormatError as error:
-            decoded.bad_rows.append(BadRow(columns.rowids[index], error.reason))
-    return sound
+    return Group(name, domain, rowids, starts, ends, tids, attrs)

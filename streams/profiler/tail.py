@@ -16,6 +16,7 @@ LATENESS_NS = 150 * MILLISECOND
 """How much older than a row already written a further row may be. Threads were seen to differ by 54 ms."""
 
 _NAME_SAMPLE_ROWS = 2000
+_MAX_NAMES = 1000
 
 
 class Allowance(NamedTuple):
@@ -87,17 +88,16 @@ class Tail:
         count = fetched.last_rowid - self.rowid
         self._row_bytes = max(1.0, sum(map(len, fetched.columns.texts)) / count)
         self._names |= fetched.names
-        decoded = decode(fetched.columns, self._wanted(self._names))
-        self._names |= decoded.names if len(self._names) < 1000 else set()
-        self._longest_read += self._longest_read // 8 if self._longest_read < allowance.rows else 0
+        decoded = decode(fetched.columns, None if self._keep_all else self._names)
+        if len(self._names) < _MAX_NAMES:
+            self._names |= decoded.names
+        if self._longest_read < allowance.rows:
+            self._longest_read += self._longest_read // 8
         self._rows_read += count
         self.rowid = fetched.last_rowid
         self.frontier.advance(fetched.last_ends)
         self.watermark_ns = max(0, self.frontier.newest_ns - LATENESS_NS)
         return decoded
-
-    def _wanted(self, emitted: set[str]) -> frozenset[str] | None:
-        return None if self._keep_all else needed_names(emitted)
 
     def _fetch(self, connection: Connection, allowance: Allowance) -> _Fetched | None:
         halt = self.gaps[0] if self.gaps else self.last_rowid
@@ -108,7 +108,7 @@ class Tail:
         if not self._keep_all and self.table.labels and self._rows_read < _NAME_SAMPLE_ROWS:
             # Which names are needed depends on others, which the filter would hide.
             names = reader.names_in(connection, first, first + min(count, _NAME_SAMPLE_ROWS) - 1)
-        wanted = self._wanted(self._names | names)
+        wanted = None if self._keep_all else needed_names(self._names | names)
         while True:
             last = first + count - 1
             try:
