@@ -114,7 +114,7 @@ class _Outlet:
 
     def flush(self) -> None:
         if self._spans:
-            self._publisher.publish(b"[%b]" % self._spans[1:])
+            self._publisher.publish(b"[" + self._spans[1:] + b"]")
             self._spans.clear()
 
     def close(self) -> None:

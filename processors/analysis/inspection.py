@@ -11,7 +11,7 @@ from processors.analysis.sampling import Sampler
 from processors.analysis.skew import Hops
 from processors.analysis.window import Window
 from processors.dialects.base import Dialect
-from processors.dialects.detect import BY_NAME
+from processors.dialects.detect import BY_NAME, DIALECTS
 from processors.dialects.generic import Generic
 from processors.join import JoinState
 from processors.spans import Record
@@ -72,7 +72,8 @@ class Inspection:
                 continue
             if "decodeReq" in names:  # a decode host gets its requests from a prefill host
                 names |= {"httpReq", "encode"}
-            for dialect in sorted(dialects[service, host] - {Generic} or {Generic}, key=lambda dialect: dialect.name):
+            proven = [dialect for dialect in DIALECTS if dialect in dialects[service, host] and dialect is not Generic]
+            for dialect in proven or [BY_NAME[Generic.name]]:
                 for event, lost in dialect.expected.items():
                     if event not in names:
                         yield Lack(service, host, dialect.framework, event, lost)

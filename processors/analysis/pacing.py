@@ -71,9 +71,9 @@ class Pacer:
         )
 
     def _steps(self, from_ns: int, to_ns: int, ends_ns: list[int]) -> Iterator[int]:
-        """The multiples of the step in `from_ns < t <= to_ns`. The very first lies before any row."""
+        """The multiples of the step in `from_ns < t <= to_ns`."""
         step_ns = self._step_ns
-        from_ns = from_ns or min([*ends_ns[:1], to_ns]) - step_ns - 1
+        from_ns = from_ns or min([*ends_ns[:1], to_ns]) - 1
         at_ns = (from_ns // step_ns + 1) * step_ns
         while 0 < at_ns <= to_ns:
             yield at_ns

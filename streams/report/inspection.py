@@ -127,7 +127,7 @@ def _plain(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> Iterator[str]:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
     texts = [header, *([_plain(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     aligners = [str.rjust if isinstance(cell, int) else str.ljust for cell in rows[0]]

@@ -37,13 +37,14 @@ class Backfill(Sink):
 
     def __init__(self, job: Job, step_s: float) -> None:
         self._job, self._step_ns = job, max(1, round(step_s)) * SECOND
-        self._pacer = Pacer(self._step_ns)
+        self._pacer, self._window = Pacer(self._step_ns), job.source.window.widened(self._step_ns)
         self._joins: dict[str, Join] = defaultdict(lambda: Join(job.rules))
         self._reached_ns: dict[tuple[str, str | None], int] = {}
+        self._begun: set[tuple[str, tuple[str, ...]]] = set()
         self._headers: dict[str, bytes] = {}
         # The format wants each series in one run. A temporary table sorts them in bounded memory.
         self._store = sqlite3.connect("")
-        self._store.execute("CREATE TABLE points (metric, labels, at_ns, text, PRIMARY KEY (metric, labels, at_ns))")
+        self._store.execute("CREATE TABLE points (metric, labels, at_s, text, PRIMARY KEY (metric, labels, at_s))")
 
     def record(self, record: Record) -> None:
         for at_ns, host, piece in self._pacer.pieces(record):
@@ -60,24 +61,33 @@ class Backfill(Sink):
         for (service, host), at_ns in self._reached_ns.items():
             self._sample(service, host, (at_ns // self._step_ns + 1) * self._step_ns)
         with closing(self._store), (self._job.folder / FILE_NAME).open("wb") as file:
-            for metric, text in self._store.execute("SELECT metric, text FROM points ORDER BY metric, labels, at_ns"):
+            for metric, text in self._store.execute("SELECT metric, text FROM points ORDER BY metric, labels, at_s"):
                 file.write(self._headers.pop(metric, b"") + text)
             file.write(_END)
 
     def _sample(self, service: str, host: str | None, at_ns: int) -> None:
-        window = self._job.source.window.widened(self._step_ns)
-        if not window.since_ns <= at_ns <= window.until_ns:
-            return
         for sample in self._joins[service].samples():
             owner = sample.labels[1] if sample.metric.labels[1:2] == ("host",) else None
+            # A series with no clock of its own, such as the overflow host's, goes by whichever is first.
             if owner in (host, None) or (service, owner) not in self._reached_ns:
-                row = (sample.metric.name, repr(sample.labels), at_ns, self._render(sample, at_ns))
-                self._store.execute("INSERT OR IGNORE INTO points VALUES (?, ?, ?, ?)", row)
+                if sample.metric.kind != "gauge" and (sample.metric.name, sample.labels) not in self._begun:
+                    self._begun.add((sample.metric.name, sample.labels))
+                    self._write(_at_zero(sample), at_ns - self._step_ns)  # or `increase` would miss the first step
+                self._write(sample, at_ns)
 
-    def _render(self, sample: Sample, at_ns: int) -> bytes:
+    def _write(self, sample: Sample, at_ns: int) -> None:
+        if not self._window.since_ns <= at_ns <= self._window.until_ns:
+            return
         if isinstance(sample.value, Distribution):  # a backfill stores no exemplars
             sample = sample._replace(value=sample.value._replace(exemplars={}))
         text: bytes = generate_latest(_Fixed(families([sample], at_ns // SECOND)))  # type: ignore[no-untyped-call]
         help_line, type_line, points = text.removesuffix(_END).split(b"\n", 2)
         self._headers[sample.metric.name] = b"%s\n%s\n" % (help_line, type_line)
-        return points
+        row = (sample.metric.name, repr(sample.labels), at_ns // SECOND, points)
+        self._store.execute("INSERT OR IGNORE INTO points VALUES (?, ?, ?, ?)", row)
+
+
+def _at_zero(sample: Sample) -> Sample:
+    if isinstance(sample.value, Distribution):
+        return sample._replace(value=sample.value._replace(counts=[0] * len(sample.value.counts), total=0))
+    return sample._replace(value=0)

@@ -1,0 +1,110 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from streams.commands.replay import replay
+from streams.errors import UserError
+from tests.support.captures import NAMES, assert_matches_truth, capture, reference_captures
+from tests.support.processes import run
+from tests.support.replays import EPOCH_NS, date, invoke, replayed, request_spans, write_lines
+
+SCENARIOS = ("mindie-basic", "mindie-hard", "mindie-pd", "mindie-linked", "sglang")
+
+
+def assert_scores(truth, out):
+    score = [sys.executable, reference_captures() / "score.py", truth, out / "requests.jsonl"]
+    result = subprocess.run(score, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_request_of_a_capture_is_measured_rightly(name, tmp_path):
+    assert_matches_truth(replayed(capture(name) / "prof", tmp_path), capture(name) / "truth.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["requests.jsonl"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_independent_score_finds_no_fault(name, tmp_path):
+    folder = reference_captures() / name
+    replayed(folder / "prof", tmp_path)
+    assert_scores(folder / "truth.csv", tmp_path)
+
+
+@pytest.mark.parametrize(("seed", "table"), [(1, "slice"), (2, "mstx")])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_other_seeds_and_tables_score_too(scenario, seed, table, tmp_path):
+    make = [sys.executable, reference_captures() / "make_capture.py", scenario, tmp_path / "made"]
+    subprocess.run([*make, "--seed", str(seed), "--format", table], check=True, capture_output=True)
+    replayed(tmp_path / "made" / "prof", tmp_path)
+    assert_scores(tmp_path / "made" / "truth.csv", tmp_path)
+
+
+def test_the_summary_gives_counts_and_percentiles(tmp_path, capsys):
+    requests = replayed(capture("mindie-hard") / "prof", tmp_path)
+    printed = capsys.readouterr().out
+    assert "Requests: 100 (67 completed, 17 aborted, 16 open)" in printed
+    ttfts = [request["ttft_ms"] for request in requests if request["ttft_ms"] is not None]
+    (cells,) = [line.replace(",", "").split()[1:] for line in printed.splitlines() if line.startswith("TTFT")]
+    assert list(map(float, cells)) == pytest.approx([85, *np.quantile(ttfts, [0.5, 0.9, 0.99])], rel=0.002)
+
+
+def test_refusals_are_counted_by_reason_and_logged_with_their_place(tmp_path, capsys, caplog):
+    source = write_lines(tmp_path / "spans.jsonl", [*request_spans("r", 0), {"name": "x", "start_ns": 5}])
+    assert len(replayed(source, tmp_path)) == 1
+    assert "1 bad_time" in capsys.readouterr().out
+    assert "line 7" in caplog.text
+
+
+def test_one_profiler_file_is_a_source_and_the_option_names_its_service(tmp_path):
+    (server,) = (capture("mindie-basic") / "prof").rglob("*-2100.db")
+    requests = replayed(server, tmp_path, "--service", "chat")
+    assert [request["service"] for request in requests] == ["chat"] * 100
+
+
+def test_a_range_keeps_the_requests_that_ran_in_it_whole(tmp_path):
+    source = capture("mindie-basic") / "prof"
+    since_ns, until_ns = EPOCH_NS + 50 * 10**9, EPOCH_NS + 52 * 10**9
+    running = [
+        request
+        for request in replayed(source, tmp_path)
+        if request["arrival_ns"] <= until_ns and request["arrival_ns"] + request["e2e_ms"] * 1e6 >= since_ns
+    ]
+    assert 10 < len(running) < 90
+    assert replayed(source, tmp_path, "--since", date(50), "--until", date(52)) == running
+
+
+def test_a_failed_run_leaves_earlier_output_as_it_was(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "requests.jsonl").write_text("earlier")
+    with pytest.raises(UserError, match="no span could be read"):
+        invoke(replay, write_lines(tmp_path / "spans.jsonl", ["text"]), "--out", tmp_path / "out")
+    assert [(path.name, path.read_text()) for path in (tmp_path / "out").iterdir()] == [("requests.jsonl", "earlier")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing", "--out", "out"], "cannot read missing: No such file"),
+        (["empty", "--out", "out"], "no profiler files"),
+        (["notes.db", "--out", "out"], "notes.db"),
+        (["kafka://", "--out", "out"], "names no broker"),
+        (["empty"], "give either --out"),
+        (["empty", "--out", "notes.db/out"], "cannot write to notes.db/out"),
+        (["empty", "--out", "out", "--since", "5m", "--until", "15m"], "swap them"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "notes.db").write_text("This is no database. " * 20)
+    result = run("replay", *arguments, "--format=jsonl", check=False, cwd=tmp_path)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert message in result.stderr
+
+
+def test_requests_alone_need_no_pandas(tmp_path):
+    source = write_lines(tmp_path / "spans.jsonl", request_spans("r", 0))
+    imports = run("replay", source, "--out", tmp_path, "--format=jsonl", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "msgspec" in imports
+    assert "pandas" not in imports
