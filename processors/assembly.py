@@ -36,7 +36,7 @@ class Assembly:
                 self._index(request)
 
     def admit(self, leg: Leg) -> bool:
-        if len(self.requests) >= self._context.rules.max_open_requests:
+        if len(self.requests) - self._context.closed >= self._context.rules.max_open_requests:
             return False
         leg.serial = leg.request = self.state.serial = self.state.serial + 1
         self.requests[leg.request] = Request(leg.request, [leg])
@@ -57,12 +57,17 @@ class Assembly:
         for request in due:
             if not request.paired:
                 self._introduce(request, peers)
+        # Every leg finds its request before any request can end.
+        for request in self._touched_requests():
+            if request.paired and request.legs[0].bond is Bond.SHARED and not request.head:
+                self._pair(request, peers)
         while touched:
             due = self._touched_requests()
             touched.clear()
             for request in due:
                 if request.serial in self.requests:
                     self._review(request, peers)
+        self._context.closed = 0
 
     def _touched_requests(self) -> list[Request]:
         found = [self.requests[serial] for serial in self._context.touched if serial in self.requests]
@@ -113,7 +118,8 @@ class Assembly:
         if request.paired and leg.bond is Bond.SPLIT:
             return split.read(request, peers)
         if request.paired:
-            return self._read_shared(request, peers)
+            is_undecided = not request.head and (self._pair(request, peers) or peers.awaited)
+            return None if is_undecided else shared.read(request, peers)
         is_bare = leg.arrived_ns and not (request.head or leg.queued_ns or leg.outputs or leg.closed_ns)
         if is_bare and peers.wait_until([peers.of(leg)], leg.last_seen_ns + _INTRODUCTION_NS):
             return None
@@ -121,21 +127,16 @@ class Assembly:
         figures.overdue = peers.is_overdue(leg)
         return figures
 
-    def _read_shared(self, request: Request, peers: Peers) -> Figures | None:
-        leg, others = request.legs[0], self._namesakes(request)
-        if shared.is_remote_engine(leg, peers):
-            if found := shared.front_of(leg, others):
-                leg.front = found[1].serial
-                self._merge(request, found[0], peers)
-                return None
-        elif leg.arrived_ns and not request.head:
-            if prefill := shared.prefill_of(leg, others, peers):
-                leg.role = Role.DECODE
-                self._merge(request, prefill, peers)
-                return None
-            if peers.awaited:
-                return None
-        return shared.read(request, peers)
+    def _pair(self, request: Request, peers: Peers) -> bool:
+        """Add a leg to the request that it turns out to be a part of, if any."""
+        leg, others, owner = request.legs[0], self._namesakes(request), None
+        if shared.is_remote_engine(leg, peers) and (found := shared.front_of(leg, others)):
+            owner, leg.front = found[0], found[1].serial
+        elif leg.arrived_ns and (owner := shared.prefill_of(leg, others, peers)):
+            leg.role = Role.DECODE
+        if owner:
+            self._merge(request, owner, peers)
+        return owner is not None
 
     def _namesakes(self, request: Request) -> list[Request]:
         """The latest other requests with this id. A client that sends one id for all must not make it quadratic."""

@@ -20,4 +20,6 @@ class Context:
     """Gives a new leg its serial and its request, unless the service holds too many."""
     touched: set[int] = field(default_factory=set)
     """The requests to look at again when the current record has been applied."""
+    closed: int = 0
+    """The legs that the current record has closed, whose requests are about to make room."""
     output: Output = field(default_factory=Output)

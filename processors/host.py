@@ -77,7 +77,7 @@ class Host:
         promised_ns = process.watermark_ns
         if process.retired:
             self._follow(process)
-        self.timeline.note_spans(process, sorted(span.end_ns for span in spans), now_ms)
+        self.timeline.note_spans(process, sorted(span.end_ns for span in spans), now_ms, self.state.stamp_ms)
         self._hold(process, _grouped(spans), [], len(spans), promised_ns, f"pid {pid} span")
 
     def _process(self, key: str, pid: int) -> Process:

@@ -125,9 +125,11 @@ class Leg(Struct, omit_defaults=True, eq=False):
     @property
     def is_no_request(self) -> bool:
         """A health probe or a fragment. A probe on a prefill host gets two responses."""
-        is_probe = self.may_be_probe and self.outputs <= 2 and self.output_tokens is None
-        return not self.arrived_ns and (is_probe or self.is_fragment)
+        return self.is_fragment or (self.may_be_probe and self.outputs <= 2 and self.output_tokens is None)
 
     @property
     def has_output(self) -> bool:
         return bool(self.outputs or self.missed_ns)
+
+    def had_output_by(self, at_ns: int) -> bool:
+        return 0 < (self.token_ns or self.missed_ns) < at_ns

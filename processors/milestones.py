@@ -61,6 +61,7 @@ class Milestones:
 
     def arrived(self, leg: Leg, at_ns: int) -> None:
         leg.arrived_ns = leg.first_seen_ns = at_ns
+        leg.may_be_probe = False
         self._bring_forward(leg, at_ns + self._objective_ns)
         self._touch(leg.request)
 
@@ -141,6 +142,7 @@ class Milestones:
         scope.remove(leg)
         scope.ended[leg.key] = max(at_ns, leg.last_seen_ns)
         del self.legs[leg.serial]
+        self.context.closed += 1
         self._touch(leg.request)
         if not self.legs and (depths := self.state.gauges.get(QUEUE_DEPTH.name)):
             depths.update(dict.fromkeys(depths, 0))  # an idle engine reports no depths

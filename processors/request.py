@@ -31,7 +31,6 @@ class Figures(Struct, gc=False):
     queue_wait_ns: int | None = None
     prefill_ns: int | None = None
     ttft_ns: int | None = None
-    token_ns: int = 0
     e2e_ns: int | None = None
     tpot_ns: int | None = None
     longest_pause_ns: int | None = None
@@ -59,7 +58,7 @@ class Figures(Struct, gc=False):
 
 def measure(leg: Leg) -> Figures:
     """The figures of one leg, all by one clock. Those of its end are given once it has closed."""
-    figures = Figures(leg, token_ns=leg.token_ns, rank=leg.rank, cache_hit=leg.cache_hit)
+    figures = Figures(leg, rank=leg.rank, cache_hit=leg.cache_hit)
     figures.frontend_ns = figures.between(leg.arrived_ns, leg.queued_ns)
     figures.queue_wait_ns = figures.between(leg.queued_ns, leg.scheduled_ns)
     figures.prefill_ns = figures.between(leg.scheduled_ns, leg.token_ns)

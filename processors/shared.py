@@ -45,6 +45,7 @@ def prefill_of(leg: Leg, others: list[Request], peers: Peers) -> Request | None:
             continue
         is_earlier = (first.arrived_ns, first.host) < (leg.arrived_ns, leg.host)
         if _is_prefill(first) and (is_earlier or leg.outputs > 1 or _only_prefills(peers.of(first))):
+            peers.of(first).state.has_prefilled = True
             return request
         if not first.closed_ns and (is_earlier or _only_prefills(peers.of(first))):
             # A decode leg has no token before its prefill leg has ended.
@@ -85,9 +86,7 @@ def read(request: Request, peers: Peers) -> Figures | None:
             return None
         head.is_fragment = any(head.framework in h.dialect_names and h.takes_requests for h in peers.hosts.values())
     figures = _with_engine(head, request, peers)
-    figures.overdue = (
-        figures.ttft_ns is None and not any(leg.token_ns for leg in request.legs) and peers.is_overdue(head)
-    )
+    figures.overdue = figures.ttft_ns is None and _is_overdue(head, request, peers)
     decode = next((leg for leg in request.legs if leg.role is Role.DECODE), None)
     if decode is not None:
         _add_decode(figures, head, decode, _with_engine(decode, request, peers))
@@ -103,51 +102,60 @@ def read(request: Request, peers: Peers) -> Figures | None:
     return figures
 
 
+def _engine_of(front: Leg, request: Request) -> Leg | None:
+    """The leg of a front end's engine, if that is on another host."""
+    is_local = front.queued_ns or front.admitted
+    return None if is_local else next((leg for leg in request.legs if leg.front == front.serial), None)
+
+
+def _is_overdue(front: Leg, request: Request, peers: Peers) -> bool:
+    engine = _engine_of(front, request)
+    return peers.is_overdue(front) and (
+        not engine or peers.is_overdue(replace(engine, arrived_ns=engine.first_seen_ns))
+    )
+
+
 def _with_engine(front: Leg, request: Request, peers: Peers) -> Figures:
-    """A front end's figures, with those of its engine if that is on another host."""
-    if front.queued_ns or front.admitted or not front.arrived_ns:
-        return measure(front)
-    engine = next((leg for leg in request.legs if leg.front == front.serial), None)
-    if engine is None:
-        figures = measure(front)
+    if engine := _engine_of(front, request):
+        return _across_hosts(front, engine, peers)
+    figures = measure(front)
+    if figures.outcome and front.arrived_ns and not (front.queued_ns or front.admitted):
         engines = peers.select((front.framework, "engines"), lambda host: _is_engine_host(host, front.framework))
-        if figures.outcome and peers.wait_until(engines, front.last_seen_ns + HANDOVER_WINDOW_NS):
+        if peers.wait_until(engines, front.last_seen_ns + HANDOVER_WINDOW_NS):
             figures.outcome = None
-        return figures
-    # The engine's times as the front end's clock would show them if the request had been queued on arrival.
-    shift_ns = front.arrived_ns - engine.first_seen_ns
+    return figures
+
+
+def _across_hosts(front: Leg, engine: Leg, peers: Peers) -> Figures:
+    hop_ns = engine.first_seen_ns - front.arrived_ns  # the way to the engine, plus whatever the clocks differ by
     if engine.closed_ns and engine.outcome and not front.outcome:
         is_told = engine.outcome is Outcome.COMPLETED  # a vLLM engine cannot tell a completion from an abort
-        if is_told or not peers.wait_until([peers.of(front)], engine.last_seen_ns + shift_ns + HANDOVER_WINDOW_NS):
-            peers.close(front, engine.outcome, engine.ended_ns and engine.ended_ns + shift_ns)
-    own, remote = measure(front), measure(engine)
-    figures = replace(
-        remote, head=front, outcome=own.outcome, e2e_ns=own.e2e_ns, token_ns=front.token_ns or engine.token_ns
-    )
+        if is_told or not peers.wait_until([peers.of(front)], engine.last_seen_ns - hop_ns + HANDOVER_WINDOW_NS):
+            peers.close(front, engine.outcome, engine.ended_ns and engine.ended_ns - min(hop_ns, 0))
+    elif front.outcome is Outcome.OPEN and engine.outcome:
+        front.outcome, front.ended_ns = engine.outcome, engine.ended_ns and engine.ended_ns - min(hop_ns, 0)
+    own, figures = measure(front), measure(engine)
+    figures.head, figures.outcome, figures.e2e_ns = front, own.outcome, own.e2e_ns
     if front.outputs:
         figures.ttft_ns, figures.tpot_ns, figures.longest_pause_ns = own.ttft_ns, own.tpot_ns, own.longest_pause_ns
-        figures.prompt_tokens, figures.output_tokens = own.prompt_tokens or remote.prompt_tokens, own.output_tokens
-    if figures.token_ns and engine.scheduled_ns and engine.queued_ns:
-        if engine.queued_ns - front.arrived_ns >= 0 and engine.scheduled_ns <= figures.token_ns:
-            figures.frontend_ns = engine.queued_ns - front.arrived_ns
-            figures.prefill_ns, figures.ttft_ns = (
-                figures.token_ns - engine.scheduled_ns,
-                figures.token_ns - front.arrived_ns,
+        figures.prompt_tokens, figures.output_tokens = own.prompt_tokens or figures.prompt_tokens, own.output_tokens
+    if (token_ns := front.token_ns or engine.token_ns) and engine.scheduled_ns and engine.queued_ns:
+        if front.arrived_ns <= engine.queued_ns and engine.scheduled_ns <= token_ns:
+            figures.frontend_ns, figures.prefill_ns = (
+                engine.queued_ns - front.arrived_ns,
+                token_ns - engine.scheduled_ns,
             )
+            figures.ttft_ns = token_ns - front.arrived_ns
         else:
             figures.skewed = True
-    if (
-        own.outcome
-        and not engine.closed_ns
-        and peers.wait_until([peers.of(engine)], front.last_seen_ns - shift_ns + HANDOVER_WINDOW_NS)
-    ):
-        figures.outcome = None
+    if own.outcome and not engine.closed_ns:
+        is_awaited = peers.wait_until([peers.of(engine)], front.last_seen_ns + hop_ns + HANDOVER_WINDOW_NS)
+        figures.outcome = None if is_awaited else own.outcome
     return figures
 
 
 def _is_engine_host(host: Host, framework: str) -> bool:
-    may_be = framework in host.dialect_names if host.state.has_begun else bool(host.timeline.held)
-    return may_be and not host.takes_requests
+    return (framework in host.dialect_names or not host.state.has_begun) and not host.takes_requests
 
 
 def _add_decode(figures: Figures, prefill: Leg, decode: Leg, rest: Figures) -> None:

@@ -88,8 +88,11 @@ class Timeline(Struct, omit_defaults=True):
         if chunk.state in (SourceState.LIVE, SourceState.BEHIND):
             process.retired = False
 
-    def note_spans(self, process: Process, ends_ns: list[int], now_ms: int) -> None:
-        process.plain = process.plain or Frontier()
+    def note_spans(self, process: Process, ends_ns: list[int], now_ms: int, stamp_ms: int) -> None:
+        if process.plain is None:
+            # Even a producer's first span may be the wild one.
+            plausible_ns = self.newest_ns or stamp_ms * MILLISECOND
+            process.plain = Frontier(plausible_ns if ends_ns[0] > plausible_ns + MAX_LEAP_NS else 0)
         process.plain.advance(ends_ns)
         process.newest_ns = process.watermark_ns = process.plain.newest_ns
         process.heard_ms = self.heard_ms = now_ms

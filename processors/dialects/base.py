@@ -29,11 +29,10 @@ class Dialect:
     expected: ClassVar[Mapping[str, str]]
     """The events that a server of this kind emits, each with the figures that are lost without it."""
     bond: ClassVar[Bond] = Bond.NONE
-    ids_per_process: ClassVar[bool] = False
 
     def __init__(self, host: str, process: Process, milestones: Milestones) -> None:
         self.host, self.process, self.milestones = host, process, milestones
-        self.scope_number = process.pid if self.ids_per_process else HOST_SCOPE
+        self.scope_number = process.pid if self.has_own_ids(process) else HOST_SCOPE
         self.scope = milestones.scope(self.scope_number)
         self.open = self.scope.open
         self.handlers = self.events()
@@ -41,6 +40,11 @@ class Dialect:
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
         """Whether the row proves the process to be of this dialect. `neighbours` are the host's other dialects."""
+        return False
+
+    @staticmethod
+    def has_own_ids(process: Process) -> bool:
+        """Whether an id is unique only within the process. Otherwise the host's processes share their ids."""
         return False
 
     def events(self) -> dict[str, Handler]:
@@ -212,6 +216,8 @@ class Dialect:
         context.output.refusals.append(Refusal(context.service, self.host, position, reason))
 
     def _refuse_request(self, key: str, row: Row) -> None:
+        if self.scope.has_just_ended(key, row.end_ns):
+            return
         self.milestones.tally.add(UNMEASURED, "limit")
         self._refuse(row, "too_many_requests")
         if len(self.scope.ended) < self.milestones.context.rules.max_open_requests:

@@ -7,9 +7,14 @@ from processors.identity import without_suffix
 from processors.leg import Bond, Leg, Outcome
 from processors.milestones import SHORT_WAIT_NS
 from processors.rows import Entry, Id, Row
+from processors.watermarks import Process
 
 _CHILD_MARK = "_parallel_sample_"
 _BATCH_CODES: dict[Id, str] = {0: "prefill", 1: "decode", 3: "mixed"}
+
+
+def has_mindie_meta(process: Process) -> bool:
+    return "Role" in process.meta or "npuBlockNum" in process.meta
 
 
 class Generic(Dialect):
@@ -21,6 +26,10 @@ class Generic(Dialect):
         "BatchSchedule": "batch sizes, and queue wait unless Dequeue is there",
         "sendResponse": "TTFT and TPOT, unless replies are detokenised as they stream",
     }
+
+    @staticmethod
+    def has_own_ids(process: Process) -> bool:
+        return has_mindie_meta(process)
 
     def events(self) -> dict[str, Handler]:
         return {
@@ -76,8 +85,8 @@ class Generic(Dialect):
         for leg in self.legs(row):
             self.involve(leg)
             if queue == "running":
-                leg.may_be_probe |= not leg.queued_ns
-            elif not leg.queued_ns and not leg.has_output and queue in ("waiting", ""):
+                leg.may_be_probe |= not (leg.arrived_ns or leg.queued_ns)
+            elif not leg.queued_ns and not leg.had_output_by(row.end_ns) and queue in ("waiting", ""):
                 self.milestones.queued(leg, row.end_ns)
             elif leg.admitted and queue in ("waiting", "swapped") and not leg.preempted_since_ns:
                 self.milestones.preempted(leg, row.end_ns)
@@ -124,7 +133,7 @@ class Generic(Dialect):
         if iteration and not leg.admitted:
             self.milestones.scheduled(leg, 0)
         elif not leg.admitted or leg.preempted_since_ns:
-            leg.may_be_probe |= not leg.admitted and entry.tokens == 1
+            leg.may_be_probe |= not (leg.arrived_ns or leg.admitted) and entry.tokens == 1
             self.schedule_in(leg, row)
         if leg.guessed_end and leg.outcome:
             self._was_not_the_end(leg)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from processors.dialects.base import Handler
-from processors.dialects.generic import Generic
+from processors.dialects.generic import Generic, has_mindie_meta
 from processors.leg import Bond, Leg, Outcome, Role
 from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
@@ -21,7 +21,6 @@ def kv_capacity(process: Process) -> float:
 class Mindie(Generic):
     name = "mindie"
     framework = "mindie"
-    ids_per_process = True
     expected: ClassVar[dict[str, str]] = {
         "httpReq": "every request: without its arrival it is partial",
         "encode": "prompt tokens",
@@ -45,8 +44,11 @@ class Mindie(Generic):
         rid = row.attrs.rid
         if row.name == "BatchSchedule" and row.attrs.batch_code is not None and isinstance(rid, list):
             return any(isinstance(entry, Entry) and isinstance(entry.rid, str) for entry in rid)
-        has_meta = "Role" in process.meta or "npuBlockNum" in process.meta
-        return has_meta and (row.name, row.domain) == ("Enqueue", "Schedule") and isinstance(rid, str)
+        return has_mindie_meta(process) and (row.name, row.domain) == ("Enqueue", "Schedule") and isinstance(rid, str)
+
+    @staticmethod
+    def has_own_ids(process: Process) -> bool:
+        return True
 
     def events(self) -> dict[str, Handler]:
         return {

@@ -17,7 +17,6 @@ _UNLINKED = "\0"
 class MindieLinked(Generic):
     name = "mindie_linked"
     framework = "mindie"
-    ids_per_process = True
     expected: ClassVar[dict[str, str]] = {
         "httpReq": "every request: without its arrival it is partial",
         "encode": "prompt tokens",
@@ -34,6 +33,10 @@ class MindieLinked(Generic):
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
         return row.attrs.link_from is not None and row.attrs.link_to is not None
+
+    @staticmethod
+    def has_own_ids(process: Process) -> bool:
+        return True
 
     def events(self) -> dict[str, Handler]:
         return super().events() | {"Link": self.on_link, "Free": self.on_free}

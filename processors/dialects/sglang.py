@@ -136,7 +136,7 @@ class Sglang(Dialect):
         for leg in self._scheduled_here(row):
             leg.preemptions = leg.preemptions or 0
             self._runs_on(leg)
-            if not leg.admitted:
+            if not leg.admitted or row.end_ns <= leg.scheduled_ns:
                 self.milestones.queued(leg, row.end_ns)
             elif (leg.has_output or leg.candidate_ns) and not leg.preempted_since_ns:
                 self.milestones.confirm_token(leg)  # only a request that decodes is retracted

@@ -142,9 +142,9 @@ class Vllm(Dialect):
         for leg, sequence, _ in self._named(row):
             self.involve(leg)
             leg.rank, leg.preemptions = self.rank(row), leg.preemptions or 0
-            if sequence.admitted:
+            if sequence.admitted and row.end_ns > leg.scheduled_ns:
                 self._preempt(leg, sequence, row.end_ns)
-            elif not leg.has_output:
+            elif not leg.had_output_by(row.end_ns):
                 self.milestones.queued(leg, row.end_ns)
 
     def _preempt(self, leg: Leg, sequence: Sequence, at_ns: int) -> None:

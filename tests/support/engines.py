@@ -1,0 +1,165 @@
+"""The rows that each framework writes at each step of a request, with times in milliseconds.
+
+Unless a test says otherwise, a request arrives at 0, is queued at 3, and is scheduled from 10 to 11.
+"""
+
+
+class Mindie:
+    def __init__(self, run, host="a", pid=1, role="0", **options):
+        self.file = run.file(host, pid, Role=role, npuBlockNum="100", **options)
+
+    def arrive(self, rid, at=0):
+        self.file("Request/encode", at + 0.5, at + 1, rid=rid, prompt=8)
+        self.file("Request/httpReq", at, at + 2, rid=rid)
+        self.file("Schedule/Enqueue", at + 3, rid=rid, size=1, status="waiting")
+
+    def admit(self, rid, at=10, dp=0, tid=1, **step):
+        self.file("KVCache/Allocate", at + 0.2, rid=rid, blocks=75, dp=dp, tid=tid)
+        self.step(rid, at, 0, tid=tid, **{"tokens": 8, **step})
+
+    def step(self, rid, at, iteration, tokens=1, tid=1):
+        entry = {"rid": rid, "iter": iteration, "num_scheduled_tokens=": tokens}
+        self.file("Schedule/BatchSchedule", at, at + 1, rid=[entry], batchType=int(iteration > 0), tid=tid)
+        self.file("Schedule/Execute", at + 1, at + 1.5, rid=[entry], tid=tid)
+
+    def respond(self, rid, at, last=False):
+        self.file("Engine/sendResponse", at, rid=rid, endFlag=int(last))
+
+    def complete(self, rid, at, tokens=2):
+        self.respond(rid, at, last=True)
+        self.file("Request/DecodeEnd", at + 0.1, rid=rid, reply=tokens)
+        self.file("KVCache/Free", at + 0.2, rid=rid, blocks=90, dp=0)
+
+    def start(self, rid, at=0, ttft=50):
+        self.arrive(rid, at)
+        self.admit(rid, at + 10)
+        self.respond(rid, at + ttft)
+
+    def serve(self, rid, at=0, ttft=50, gap=20):
+        self.start(rid, at, ttft)
+        self.step(rid, at + ttft + 1, 1)
+        self.complete(rid, at + ttft + gap)
+
+
+class Split:
+    """Dispatched at 0, on the prefill host from 1, first token at 50, on the decode host from 52, ended at 120.5."""
+
+    def __init__(self, run, coordinator=True, prefill_skew_ms=0, decode_skew_ms=0):
+        self.coordinator = run.file("c") if coordinator else lambda *_, **__: None
+        self.prefill = Mindie(run, "p", role="1", skew_ms=prefill_skew_ms)
+        self.decode = Mindie(run, "d", role="2", skew_ms=decode_skew_ms)
+        self.ranks = [run.file("d", pid, decode_skew_ms) for pid in (2, 3)]
+
+    def until_token(self, rid, at=0, prefill=None):
+        prefill = prefill or self.prefill
+        self.coordinator("Coordinator/RequestDispatch", at, rid=rid)
+        prefill.file("Communication/receiveReq", at + 3.5, rid=rid)
+        prefill.start(rid, at + 1, 49)
+        prefill.respond(rid, at + 50.5)
+        for name, ms in (("sendReqToD", 51), ("sendReqToDSucc", 53), ("prefillRes", 53.1)):
+            prefill.file(f"Communication/{name}", at + ms, rid=rid)
+        prefill.file("Request/httpRes", at + 53.2, rid=rid)
+        self.coordinator("Coordinator/GenerateToken", at + 53.5, rid=rid, Phase="prefill")
+
+    def decode_once(self, rid, at=0):
+        file = self.decode.file
+        file("Communication/decodeReq", at + 52, rid=rid)
+        file("Schedule/Enqueue", at + 53, rid=rid, size=1, status="waiting")
+        file("KVCache/Allocate", at + 55, rid=rid, blocks=50, dp=0)
+        for number, rank in enumerate(self.ranks):
+            rank("PullKVCache/PullKVCache", at + 56 + number, at + 70 + number, rid=[{"rid": rid}], rank=number)
+        file("Schedule/Enqueue", at + 72, rid=rid, size=1, status="running")
+        self.decode.step(rid, at + 80, 0)
+        self.decode.respond(rid, at + 100)
+        self.decode.step(rid, at + 101, 1)
+        self.decode.respond(rid, at + 120, last=True)
+
+    def serve(self, rid, at=0, prefill=None):
+        self.until_token(rid, at, prefill)
+        self.decode_once(rid, at)
+        self.decode.file("Request/httpRes", at + 120.2, rid=rid, reply=3)
+        self.decode.file("Communication/decodeRes", at + 120.5, rid=rid)
+        self.coordinator("Coordinator/GenerateToken", at + 121, rid=rid, Phase="decode", IsLast="true")
+
+
+class Vllm:
+    def __init__(self, run, host="a", pid=1, core_host=None, skew_ms=0, core_skew_ms=0):
+        self.front = run.file(host, pid, skew_ms)
+        self.core = run.file(core_host or host, pid + 1, skew_ms + core_skew_ms, ppid=str(pid))
+
+    def arrive(self, external, at=0):
+        self.front("Engine/httpReq", at, rid=external)
+
+    def enqueue(self, rid, at=3):
+        self.core("Schedule/Enqueue", at, rid=rid, size=1, queue="WAITING")
+
+    def admit(self, rid, at=10, **step):
+        self.core("Schedule/Enqueue", at + 0.4, rid=[rid], size=1, queue="RUNNING")
+        self.core("Schedule/Dequeue", at + 0.5, rid=[rid], size=0, queue="WAITING")
+        self.step(rid, at, **step)
+
+    def step(self, rid, at, iteration=0, computed=0, event="Schedule/batchFrameworkProcessing", took=1):
+        entry = {"rid": rid, "iter": iteration, "num_prompt_tokens": 8, "num_computed_tokens": computed}
+        self.core(event, at, at + took, rid=[entry], batch_type="Prefill" if computed < 8 else "Decode")
+
+    def output(self, at, *rids):
+        self.front("Engine/detokenize", at, rid=list(rids))
+
+    def free(self, rid, at):
+        self.core("Schedule.KVCache/Free", at, rid=rid, usage=0.25)
+
+    def preempt(self, rid, at):
+        self.free(rid, at - 0.2)
+        self.core("Schedule/Dequeue", at - 0.1, rid=[rid], size=0, queue="RUNNING")
+        self.enqueue([rid], at)
+
+    def complete(self, rid, at, tokens=2):
+        self.free(rid, at - 1)
+        self.front("Engine/httpRes", at - 0.5, rid=rid, prompt=8, reply=tokens - 1)
+        self.output(at, rid)
+
+    def schedule(self, external, at=0, suffix="-1a2b3c4d"):
+        self.arrive(external, at)
+        self.enqueue(external + suffix, at + 3)
+        self.admit(external + suffix, at + 10)
+        return external + suffix
+
+    def serve(self, external, at=0, tokens=2, **options):
+        rid = self.schedule(external, at, **options)
+        for token in range(tokens - 1):
+            self.output(at + 51 + 20 * token, rid)
+        self.complete(rid, at + 31 + 20 * tokens, tokens)
+
+
+class Sglang:
+    """Every scheduler event is repeated by the other ranks, 40 microseconds apart."""
+
+    def __init__(self, run, rank_hosts=("a", "a")):
+        self.front, self.back = run.file("a", 1), run.file("a", 2)
+        self.ranks = [run.file(host, 3 + rank, skew_ms=0.04 * rank) for rank, host in enumerate(rank_hosts)]
+
+    def scheduler(self, *row, **attrs):
+        for rank in self.ranks:
+            rank(*row, **attrs)
+
+    def arrive(self, rid, at=0):
+        self.front("Request/httpReq", at, rid=rid, bootstrap_room=None)
+        self.enqueue(rid, at + 3)
+
+    def enqueue(self, rid, at):
+        self.scheduler("Schedule/Enqueue", at, rid=rid, queue="WAITING")
+
+    def step(self, kind, at, done, *rids):
+        for rid in rids if kind == "prefill" else ():
+            self.scheduler("Schedule/Dequeue", at + 0.5, rid=rid, queue="WAITING")
+        self.scheduler("Schedule/batchFrameworkProcessing", at, at + 1, rid=list(rids), batch_type=kind)
+        self.scheduler("ModelExecute/postprocess", done - 0.5, done, rid=list(rids), batch_type=kind)
+
+    def complete(self, rid, at, done, tokens=2):
+        self.step("decode", at, done, rid)
+        self.scheduler("Request/DecodeEnd", done - 0.4, done - 0.1, rid=rid, prompt=8, reply=tokens)
+
+    def serve(self, rid, at=0):
+        self.arrive(rid, at)
+        self.step("prefill", at + 10, at + 50.5, rid)
+        self.complete(rid, at + 51, at + 70.5)
