@@ -44,9 +44,9 @@ def ensure_topics(cluster: Cluster, *, for_worker: bool = False, patience_s: flo
 
 def partitions_changed(cluster: Cluster, spans: int, snapshots: int) -> UserError:
     return UserError(
-        f"{cluster.spans_topic} has {spans} partitions but {cluster.snapshots_topic} has {snapshots}, and a changed "
-        "partition count moves services away from their state; go on under a new --topic-prefix, or stop the workers "
-        f"and delete both topics"
+        f"{cluster.spans_topic} has {spans} partitions, but the state was kept for {snapshots}. A changed partition "
+        "count moves services away from their state; go on under a new --topic-prefix, or stop the workers and delete "
+        f"both {cluster.spans_topic} and {cluster.snapshots_topic}"
     )
 
 

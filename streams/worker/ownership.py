@@ -40,8 +40,8 @@ class Ownership:
     async def on_revoked(self, *_: object, **__: object) -> None:
         self._assigned, self._status.settled, self._status.excused_at = None, False, time.monotonic()
 
-    async def on_assigned(self, app: faust.App, *_: object, **__: object) -> None:
-        assigned = app.consumer.assignment()
+    async def on_assigned(self, *_: object, **__: object) -> None:
+        assigned = self._app.consumer.assignment()
         self._assigned = sorted(tp.partition for tp in assigned if tp.topic == self._cluster.spans_topic)
         self._status.settled, self._status.excused_at = False, time.monotonic()
 

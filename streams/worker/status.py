@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from operator import add
 
-from processors.metrics import Distribution, Sample
+from processors.metrics import OVERFLOW, Distribution, Sample
 from streams import process_metrics
 from streams.errors import ThrottledLog
 from streams.formats.records import UNREADABLE_SERVICE
@@ -70,7 +70,7 @@ class Status:
         for samples in joined:
             for sample in samples:
                 key, service = (sample.metric.name, sample.labels), sample.labels[0]
-                if key in merged and service != UNREADABLE_SERVICE:
+                if key in merged and service not in (UNREADABLE_SERVICE, OVERFLOW):
                     hint = "give its records the service as their key, and all its producers the murmur2 partitioner"
                     self._warnings.warning(
                         "split service", "the service %r is in several partitions; %s", service, hint

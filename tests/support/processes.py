@@ -1,6 +1,8 @@
 """Running the product as its users do, and reading what it serves."""
 
+import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -87,14 +89,23 @@ def wait_until_ready(address, process, path="/readyz"):
     wait_for(ready, lambda: f"{path} of {address}: {get(address, path)}\n{process.output}")
 
 
+def _parse(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
 class Metrics:
     """The samples of a scrape."""
 
     def __init__(self, text):
-        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        self.text = text
+
+    @functools.cached_property
+    def samples(self):
+        return _parse(self.text)
 
     def select(self, name, **labels):
-        return [sample for sample in self.samples if sample.name == name and labels.items() <= sample.labels.items()]
+        lines = re.findall(rf"^{name}[{{ ].*\n", self.text, re.MULTILINE)  # parsing them all would take seconds
+        return [sample for sample in _parse("".join(lines)) if labels.items() <= sample.labels.items()]
 
     def total(self, name, **labels):
         """The sum over the series that have these labels; 0 if there is none."""

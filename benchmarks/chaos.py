@@ -1,0 +1,269 @@
+"""The chaos run: simulated servers, shippers, Apache Kafka and workers, under seeded faults.
+
+In the end the metrics and the requests must be those of `replay` on the same profiler files, and along the way no
+counter may fall and no series may come from two workers. The seed fixes the traffic and the faults, not their timing.
+"""
+
+import json
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import click
+from kafka.admin import ConfigResource
+
+from benchmarks.fleet import Fleet, Member, Worker, counters, fleet_on
+from benchmarks.topics import Topic
+from streams.demo.local_kafka import LocalKafka
+from streams.demo.pipeline import clean_environment, spanjoin_command
+from streams.errors import UserError
+from streams.kafka.connect import connect
+
+PARTITIONS = 4
+WORKERS = 3
+# Whether a request met its objective can depend on when its host was out of sight. Nothing else may.
+_COMPARED = re.compile(r"llm_(?!objective_)")
+
+
+class Watcher:
+    """Scrapes one worker after another, so that each scrape is later than all before it."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self.latest: dict[str, float] = {}
+        self.violations: list[str] = []
+        self.scrapes = 0
+        self._workers, self._turn = workers, threading.Lock()
+
+    def look(self) -> None:
+        with self._turn:
+            shown: dict[Worker, set[str]] = {}
+            for worker in self._workers:
+                series = self._scrape(worker)
+                for other, others in shown.items():
+                    # A partition may have moved between two scrapes, but hardly there and back between three.
+                    if (shared := series & others) and (shared := shared & self._scrape(other)):
+                        self.violations.append(f"{other.name} and {worker.name} both show {min(shared)}")
+                shown[worker] = series
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(0.5):
+                self.look()
+
+        with ThreadPoolExecutor(1) as thread:
+            watched = thread.submit(watch)
+            try:
+                yield
+            finally:
+                stop.set()
+                watched.result()
+
+    def _scrape(self, worker: Worker) -> set[str]:
+        values = counters(worker.scrape())
+        self.scrapes += bool(values)
+        for series, value in values.items():
+            if value < self.latest.get(series, 0):
+                self.violations.append(f"{series} fell from {self.latest[series]} to {value} on {worker.name}")
+        self.latest |= values
+        return set(values)
+
+
+class Chaos:
+    def __init__(self, fleet: Fleet, kafka: LocalKafka, seed: int, services: int, longest_pause_s: float) -> None:
+        self.fleet, self._kafka, self._seed, self._longest_pause_s = fleet, kafka, seed, longest_pause_s
+        self.services = [f"serving-{number}" for number in range(services)]
+        self.workers = [fleet.add_worker(f"worker-{number}") for number in range(WORKERS)]
+        self.shippers = [fleet.add(f"ship-{service}", self._ship(service)) for service in self.services]
+        self.watcher, self.done, self.slowest_exit_s = Watcher(self.workers), Counter[str](), 0.0
+        self._chance = random.Random(seed)
+        self._sleepers: list[threading.Timer] = []
+
+    def start(self, requests: int, duration_s: float) -> list[Member]:
+        """Start everything, and return the servers."""
+        servers, each = [], -(-requests // len(self.services))
+        for number, service in enumerate(self.services):
+            (self.fleet.folder / service).mkdir()
+            options = {"seed": self._seed * 1000 + number, "host": f"host-{number}", "ranks": 1, "requests": each}
+            flags = [f"--{name}={value}" for name, value in {**options, "requests-per-s": each / duration_s}.items()]
+            server = [sys.executable, "-m", "streams.demo.server", str(self.fleet.folder / service)]
+            servers.append(self.fleet.add(f"server-{service}", [*server, *flags, "--overload-factor=1"]))
+        for member in [*self.workers[:2], *self.shippers]:
+            member.start()
+        self.fleet.wait(self.workers[0].is_ready, "a worker")
+        for member in servers:
+            member.start()
+        self.fleet.wait(lambda: self.watcher.latest, "the first metrics")
+        return servers
+
+    def strike(self, faults: int, interval_s: float) -> None:
+        """Every kind of fault comes once before any comes again. Pauses last while further faults come."""
+        kinds: dict[str, Callable[[], None]] = {
+            "kill -9 of a worker": lambda: self._restart(self._pick(self.workers), signal.SIGKILL),
+            "SIGTERM of a worker": lambda: self._restart(self._pick(self.workers), signal.SIGTERM),
+            "SIGSTOP of a worker": lambda: self._pause(self._pick(self.workers)),
+            "a worker joins or leaves": self._scale,
+            "kill -9 of a shipper": lambda: self._restart(self._pick(self.shippers), signal.SIGKILL),
+            "SIGTERM of a shipper": lambda: self._restart(self._pick(self.shippers), signal.SIGTERM),
+            "SIGSTOP of a shipper": lambda: self._pause(self._pick(self.shippers)),
+            "a shipper loses its cursors": self._lose_cursors,
+            "kill -9 of the broker": partial(self._restart_broker, self._kafka.kill),
+            "SIGTERM of the broker": partial(self._restart_broker, self._kafka.stop),
+        }
+        rounds = (self._chance.sample(list(kinds), len(kinds)) for _ in range(faults))
+        for number, kind in enumerate([kind for each in rounds for kind in each][:faults], 1):
+            self._wait_s(self._chance.uniform(0.5, 1.5) * interval_s)
+            click.echo(f"{time.strftime('%T')} fault {number}: {kind}", err=True)
+            kinds[kind]()
+            self.done[kind] += 1
+        for sleeper in self._sleepers:
+            sleeper.join()
+
+    def send_the_rest(self) -> None:
+        for shipper in self.shippers:
+            self._end(shipper, signal.SIGTERM)
+            _run([*shipper.command, "--once"])
+
+    def _ship(self, service: str) -> list[str]:
+        state = ["--state-dir", self.fleet.folder / f"ship-{service}"]
+        return spanjoin_command("ship", self.fleet.folder / service, "--service", service, *state, *self.fleet.options)
+
+    def _wait_s(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self.fleet.wait(lambda: time.monotonic() >= until, "time to pass")
+
+    def _pick(self, members: list[Member] | list[Worker]) -> Member:
+        order: list[Member] = self._chance.sample(members, len(members))
+        self.fleet.wait(lambda: any(each.process and not each.paused for each in order), "a process to wake")
+        return next(each for each in order if each.process and not each.paused)
+
+    def _end(self, member: Member, number: signal.Signals) -> None:
+        member.check()
+        self.slowest_exit_s = max(self.slowest_exit_s, member.end(number))
+
+    def _restart(self, member: Member, number: signal.Signals) -> None:
+        self._end(member, number)
+        member.start()
+
+    def _pause(self, member: Member) -> None:
+        def wake() -> None:
+            member.pause(False)
+            self.watcher.look()  # its first scrape is the one most likely to be stale
+
+        member.pause()
+        self._sleepers.append(threading.Timer(self._chance.uniform(0.3, 1) * self._longest_pause_s, wake))
+        self._sleepers[-1].start()
+
+    def _scale(self) -> None:
+        absent = [worker for worker in self.workers if not worker.process]
+        if self._chance.randrange(WORKERS - 1) >= len(absent):  # the last one never leaves
+            self._end(self._pick(self.workers), signal.SIGTERM)
+        else:
+            absent[0].start()
+
+    def _lose_cursors(self) -> None:
+        shipper = self._pick(self.shippers)
+        self._end(shipper, signal.SIGKILL)
+        shutil.rmtree(self.fleet.folder / shipper.name)
+        shipper.start()
+
+    def _restart_broker(self, end: Callable[[], None]) -> None:
+        end()
+        self._kafka.start()
+
+
+def _run(command: list[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
+    if result.returncode:
+        raise UserError(f"{' '.join(command)} failed\n{result.stderr}")
+
+
+def _replayed(chaos: Chaos) -> tuple[dict[str, float], set[bytes]]:
+    """The counters and the requests that `replay` makes of the servers' files."""
+    values, requests = dict[str, float](), set[bytes]()
+    for service in chaos.services:
+        out = chaos.fleet.folder / f"replay-{service}"
+        options = ["--service", service, "--out", out, "--format", "openmetrics", "--step", "1h"]
+        _run(spanjoin_command("replay", chaos.fleet.folder / service, *options))
+        values |= counters((out / "metrics.om").read_text(encoding="utf-8"))
+        requests.update((out / "requests.jsonl").read_bytes().splitlines())
+    return {series: value for series, value in values.items() if _COMPARED.match(series)}, requests
+
+
+def _verdict(chaos: Chaos) -> tuple[str, list[str]]:
+    (expected, requests), seen, cluster = _replayed(chaos), chaos.watcher, chaos.fleet.cluster
+
+    def wrong_series() -> list[str]:
+        shown = {series: value for series, value in dict(seen.latest).items() if _COMPARED.match(series)}
+        differing = sorted(each for each in {*shown, *expected} if shown.get(each, 0) != expected.get(each, 0))
+        return [f"{series} is {shown.get(series)}, but {expected.get(series)} in replay" for series in differing]
+
+    with closing(Topic(cluster, cluster.requests_topic)) as topic:
+        with suppress(UserError):  # what is still wrong then is listed below
+            chaos.fleet.wait(lambda: not wrong_series(), "the metrics", patience_s=90)
+            chaos.fleet.wait(lambda: requests <= set(topic.values()), "the requests", patience_s=30)
+        published = topic.values()
+    for member in chaos.fleet.members:
+        member.check()
+    problems = [*seen.violations, *wrong_series()]
+    problems += [f"not published: {json.loads(line)}" for line in requests.difference(published)]
+    problems += [f"published, but not in replay: {json.loads(line)}" for line in set(published) - requests]
+    report = (
+        f"{len(requests):,} requests of {len(chaos.services)} services, {chaos.done.total()} faults, "
+        f"{len(expected):,} series compared with replay, {seen.scrapes:,} scrapes, "
+        f"{len(published) - len(set(published)):,} requests published again, "
+        f"slowest exit {chaos.slowest_exit_s:.1f} s: {len(problems)} problems"
+    )
+    return report, problems
+
+
+def _compact_eagerly(fleet: Fleet) -> None:
+    """So that recoveries read a changelog that has been compacted."""
+    eager = {"segment.ms": "5000", "min.cleanable.dirty.ratio": "0.01"}
+    with connect(fleet.cluster) as admin:
+        admin.alter_configs([ConfigResource("topic", fleet.cluster.snapshots_topic, eager)])
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seed", default=1)
+@click.option("--services", type=click.IntRange(min=1), default=8)
+@click.option("--requests", type=click.IntRange(min=1), default=20_000, help="Of all services together.")
+@click.option("--faults", type=click.IntRange(min=0), default=50)
+@click.option("--duration", "duration_s", default=600.0, help="Seconds of traffic.")
+@click.option("--longest-pause", "longest_pause_s", default=45.0, help="Seconds for which a process is stopped.")
+@click.option("--keep", type=click.Path(path_type=Path), help="A new folder in which to leave the files and logs.")
+def main(
+    seed: int, services: int, requests: int, faults: int, duration_s: float, longest_pause_s: float, keep: Path | None
+) -> None:
+    """Run the whole pipeline under faults, and fail unless it stays exact."""
+    if keep:
+        keep.mkdir(parents=True)
+    with LocalKafka({"log.cleaner.backoff.ms": 1000}) as kafka, fleet_on(kafka.address, PARTITIONS, keep) as fleet:
+        _compact_eagerly(fleet)
+        chaos = Chaos(fleet, kafka, seed, services, longest_pause_s)
+        with chaos.watcher.watching():
+            servers = chaos.start(requests, duration_s)
+            # Half of the time is left for the faults themselves: a broker takes seconds to restart.
+            chaos.strike(faults, interval_s=duration_s / max(faults, 1) / 2)
+            fleet.wait(lambda: all(server.succeeded for server in servers), "the servers to end", 2 * duration_s)
+            chaos.send_the_rest()
+            report, problems = _verdict(chaos)
+    click.echo("\n".join([*problems[:40], report]))
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kafka.admin import ConfigResource
+
+from streams.errors import UserError
+from streams.formats.envelope import MAX_RECORD_BYTES
+from streams.kafka.connect import Cluster, connect
+from streams.kafka.topics import ensure_topics
+
+
+def settings(cluster, topic):
+    with connect(cluster) as admin:
+        found = admin.describe_configs([ConfigResource("topic", topic)])["topic"][topic]
+    return {name: setting["value"] for name, setting in found.items()}
+
+
+def test_commands_that_start_together_make_the_topics_as_asked(broker, prefix):
+    cluster = Cluster(broker, prefix, partitions=3, replication_factor=1, retention_s=7200)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda n: ensure_topics(cluster, for_worker=n > 0), range(4))) == [3] * 4
+
+    spans = settings(cluster, cluster.spans_topic)
+    assert (spans["message.timestamp.type"], spans["retention.ms"]) == ("LogAppendTime", "7200000")
+    assert int(spans["max.message.bytes"]) > MAX_RECORD_BYTES
+    assert settings(cluster, cluster.snapshots_topic)["cleanup.policy"] == "compact"
+
+
+def test_the_snapshots_follow_the_partition_count_of_the_spans(broker, prefix):
+    ensure_topics(Cluster(broker, prefix, partitions=2))
+    cluster = Cluster(broker, prefix)
+    assert ensure_topics(cluster, for_worker=True) == 2
+
+    with connect(cluster) as admin:
+        admin.create_partitions({cluster.spans_topic: 3})
+        admin.wait_for_topics([cluster.spans_topic])
+    with pytest.raises(UserError, match="has 3 partitions, but the state was kept for 2"):
+        ensure_topics(cluster, for_worker=True)
+
+
+def test_more_replicas_than_brokers_is_explained(broker, prefix):
+    with pytest.raises(UserError, match="lower --replication-factor"):
+        ensure_topics(Cluster(broker, prefix, replication_factor=99))

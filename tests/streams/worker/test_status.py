@@ -1,0 +1,76 @@
+import time
+
+import pytest
+
+from processors.rules import Rules
+from processors.spans import Record, Span
+from streams.worker.fence import LAPSE_S, QUARANTINE_S, Fence
+from streams.worker.partition import Partition
+from streams.worker.status import STALL_S, Status
+from tests.support.worker import START_NS
+
+RECORD = Record("chat", 1, spans=[Span("httpReq", START_NS, START_NS, attrs={"rid": "r"})])
+
+
+@pytest.fixture
+def status():
+    """Of a worker that has long been running, and has joined its one partition to the end."""
+    status, partition, now = Status(), Partition(0, Rules()), time.monotonic()
+    partition.add(RECORD)
+    partition.export_from = partition.end_offset = 1
+    status.partitions, status.settled, status.pulse_at, status.excused_at = {0: partition}, True, now, now - 1000
+    status.fence.note_contact(now + 1000)
+    return status
+
+
+def shown(status):
+    return {sample.metric.name for sample in status.samples()}
+
+
+def test_the_fence_closes_after_a_lapse_and_stays_closed_until_a_heartbeat_could_be_refused():
+    fence = Fence()
+    assert not fence.is_open(100)
+    fence.note_contact(100)
+    assert fence.is_open(100 + LAPSE_S)
+    assert not fence.is_open(100.1 + LAPSE_S)
+    fence.note_contact(200)
+    fence.note_contact(201)
+    assert not fence.is_open(199.9 + QUARANTINE_S)
+    assert fence.is_open(200 + QUARANTINE_S)
+
+
+def test_a_partition_shows_only_its_lag_until_it_has_reached_the_end_found_at_the_take_over(status):
+    partition = status.partitions[0]
+    partition.export_from = partition.end_offset = 2
+    assert "spanjoin_consumer_lag_records" in shown(status)
+    assert "llm_requests_started_total" not in shown(status)
+    assert status.unready() == "catching up on partition 0"
+
+    partition.add(RECORD)
+    assert "llm_requests_started_total" in shown(status)
+    assert status.unready() is None
+
+
+def test_nothing_is_shown_during_a_rebalance(status):
+    status.settled = False
+    assert not shown(status)
+    assert status.unready() == "waiting for partitions and their snapshots"
+
+
+def test_input_without_progress_is_unhealthy_but_idleness_and_an_outage_are_not(status):
+    partition = status.partitions[0]
+    partition.progress_at -= STALL_S + 1
+    assert status.unhealthy() is None
+
+    partition.end_offset += 1
+    assert status.unhealthy() == "partition 0 has input but has made no progress for 30 s"
+
+    status.excused_at = time.monotonic()
+    assert status.unhealthy() is None
+
+
+def test_a_blocked_event_loop_and_an_endless_rebalance_are_unhealthy(status):
+    status.settled = False
+    assert status.unhealthy() == "a rebalance has made no progress for 30 s"
+    status.pulse_at -= STALL_S + 1
+    assert status.unhealthy() == "the event loop has not run for 30 s"
