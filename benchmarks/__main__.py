@@ -4,6 +4,7 @@ import os
 import platform
 import signal
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -71,7 +72,9 @@ def _measure(bench: Bench, parts: list[str]) -> None:
     # A machine's speed drifts, so the yardstick is taken all along the way.
     bench.results.add(YARDSTICK, RATE, [bench.capture.yardstick() for _ in range(bench.runs)])
     for name in parts:
+        began = time.monotonic()
         _PARTS[name](bench)
+        click.echo(f"{name} took {time.monotonic() - began:.0f} s", err=True)
         bench.results.add(YARDSTICK, RATE, [bench.capture.yardstick()])
 
 

@@ -1,12 +1,13 @@
 """What the benchmark's parts share: the broker, the input, the sizes, and ways to run a contestant."""
 
-import os
+import json
 import secrets
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from benchmarks import usage
 from benchmarks.captures import Capture
 from benchmarks.results import Results
 from benchmarks.topics import Topic
+from benchmarks.usage import Cost
 from streams.demo.pipeline import clean_environment, fetch, spanjoin_command
 from streams.demo.tether import Tethered, free_ports
 from streams.errors import UserError
@@ -22,14 +24,8 @@ from streams.exporter import Address
 from streams.kafka.connect import Cluster, connect
 from streams.kafka.topics import ensure_topics
 
-WARM_UP_RUNS = 4  # Java is still compiling after two
+WARM_UP_RUNS = 4  # so many for the sake of Java's compiler
 _PATIENCE_S = 300
-
-
-class Cost(NamedTuple):
-    cpu_s: float
-    wall_s: float
-    peak_mb: float
 
 
 class Worker(NamedTuple):
@@ -65,7 +61,7 @@ def digest(processes: Sequence[Tethered], feed: Callable[[], object], output: To
     wait_until(lambda: output.size() >= target, f"{answers} more records in {output.name}", processes)
     wall_s = time.monotonic() - began
     return [
-        Cost(usage.cpu_s(process.pid) - cpu_s, wall_s, usage.peak_mb(process.pid))
+        Cost(usage.cpu_s(process.pid) - cpu_s, wall_s, usage.peak_mb(process.pid), cpu_s)
         for process, cpu_s in zip(processes, before_s, strict=True)
     ]
 
@@ -84,13 +80,13 @@ class Bench:
 
     @cached_property
     def tiny_capture(self) -> Capture:
-        """So small that a command's cost on it is that of starting and ending."""
+        """What a command warms up on."""
         return Capture.simulated(self.new_path(), requests=2)
 
     @contextmanager
     def cluster(self, partitions: int = 1) -> Iterator[Cluster]:
         """New topics, which are deleted afterwards with all others that have their prefix."""
-        cluster = replace(Cluster(self.broker), prefix=f"benchmark-{secrets.token_hex(6)}", partitions=partitions)
+        cluster = Cluster(self.broker, prefix=f"benchmark-{secrets.token_hex(6)}", partitions=partitions)
         ensure_topics(cluster, for_worker=True)
         try:
             yield cluster
@@ -106,28 +102,19 @@ class Bench:
         finally:
             process.stop(grace_s=0)
 
-    def run(self, command: Sequence[object]) -> Cost:
-        """Run a command to its end."""
-        began, peak_mb = time.monotonic(), 0.0
+    def run(self, command: Sequence[object]) -> None:
         with self.running(command) as process:
-            # Until it is reaped, its CPU clock can still be read. Its `ru_maxrss` would include this process's memory.
-            while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
-                with suppress(ProcessLookupError):
-                    peak_mb = usage.peak_mb(process.pid)
-                time.sleep(0.01)
-            cost = Cost(usage.cpu_s(process.pid), time.monotonic() - began, peak_mb)
             if process.wait():
                 raise UserError(f"{' '.join(map(str, command))} failed\n{process.output[-2000:]}")
-        return cost
 
-    def ship_command(self, cluster: Cluster, prof_dir: Path, *options: object) -> list[str]:
-        return spanjoin_command("ship", prof_dir, *self._options(cluster), *options)
+    def measure(self, warm_up: Sequence[object], arguments: Sequence[object]) -> Cost:
+        """The cost of `spanjoin ARGUMENTS`, in a process that has run `spanjoin WARM_UP` before."""
+        cost_file, both = self.new_path(), (json.dumps(list(map(str, each))) for each in (warm_up, arguments))
+        self.run([sys.executable, "-m", "benchmarks.warmed_up", cost_file, *both])
+        return Cost(*json.loads(cost_file.read_text()))
 
-    def shipped(self, capture: Capture) -> list[bytes]:
-        """The records that `ship` makes of a capture."""
-        with self.cluster() as cluster, closing(Topic(cluster, cluster.spans_topic)) as spans:
-            self.run(self.ship_command(cluster, capture.prof, "--once"))
-            return spans.values()
+    def ship_arguments(self, cluster: Cluster, prof_dir: Path, *options: object) -> list[object]:
+        return ["ship", prof_dir, *self._options(cluster), *options]
 
     @contextmanager
     def worker(self, cluster: Cluster) -> Iterator[Worker]:

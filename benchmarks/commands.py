@@ -2,74 +2,70 @@
 
 import json
 import shutil
-from collections.abc import Callable
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from benchmarks.bench import Bench, Cost
+from benchmarks.bench import Bench
 from benchmarks.captures import Capture, answer_of, check
 from benchmarks.results import RATE
 from benchmarks.topics import Topic
+from benchmarks.usage import Cost
 from streams.demo.pipeline import spanjoin_command
 from streams.errors import UserError
 
-Contestant = Callable[[Capture], Cost]
+JSONL = ("--format", "jsonl")
 
 
-def ship_once(bench: Bench, capture: Capture, *options: str, checked: bool = True) -> tuple[Cost, int]:
-    """The cost, and the bytes sent. To be `checked`, the records are replayed from the topic."""
-    with bench.cluster() as cluster, closing(Topic(cluster, cluster.spans_topic)) as spans:
-        cost = bench.run(bench.ship_command(cluster, capture.prof, "--once", *options))
-        if checked:
-            replay_once(bench, capture, "--format", "jsonl", source=f"kafka://{cluster.address}/{spans.name}")
-        return cost, sum(map(len, spans.values()))
+@contextmanager
+def _shipping(bench: Bench, capture: Capture, *options: str) -> Iterator[tuple[Cost, Topic]]:
+    with bench.cluster() as cluster, closing(Topic(cluster, cluster.spans_topic)) as spans, bench.cluster() as other:
+        warm_up = bench.ship_arguments(other, bench.tiny_capture.prof, "--once", *options)
+        yield bench.measure(warm_up, bench.ship_arguments(cluster, capture.prof, "--once", *options)), spans
 
 
-def replay_once(bench: Bench, capture: Capture, *options: str, source: str | None = None) -> Cost:
+def ship_once(bench: Bench, capture: Capture) -> tuple[Cost, list[bytes]]:
+    """The cost, and the records, which the caller checks by joining them."""
+    with _shipping(bench, capture) as (cost, spans):
+        return cost, spans.values()
+
+
+def replay_once(bench: Bench, capture: Capture, *options: str) -> Cost:
     out = bench.new_path()
-    cost = bench.run(spanjoin_command("replay", source or capture.prof, "--out", out, *options))
-    with (out / "requests.jsonl").open("rb") as lines:
-        check(f"replay of {source or capture.prof}", map(answer_of, map(json.loads, lines)), capture.answers)
-    if not options:
-        _check_request_report(out / "request.csv", capture)
+    warm_up = ["replay", bench.tiny_capture.prof, "--out", bench.new_path(), *options]
+    cost = bench.measure(warm_up, ["replay", capture.prof, "--out", out, *options])
+    if options != JSONL and len((out / "request.csv").read_bytes().splitlines()) != 1 + len(capture.answers):
+        raise UserError("replay's request.csv does not have one line for each request")
+    _check_requests("replay", out, capture)
     shutil.rmtree(out)
     return cost
 
 
-def _check_request_report(report: Path, capture: Capture) -> None:
-    if len(report.read_bytes().splitlines()) != 1 + len(capture.answers):
-        raise UserError("replay's request.csv does not have one line for each request")
+def _check_requests(contestant: str, out: Path, capture: Capture) -> None:
+    with (out / "requests.jsonl").open("rb") as lines:
+        check(contestant, map(answer_of, map(json.loads, lines)), capture.answers)
 
 
-def start_up_s(bench: Bench, contestant: Contestant) -> float:
-    """The least that a command costs on next to no input. Taking the least never flatters what is left."""
-    return min(contestant(bench.tiny_capture).cpu_s for _ in range(min(bench.runs, 3)))
-
-
-def _report(bench: Bench, what: str, costs: list[Cost], fixed_s: float) -> None:
-    bench.results.add(what, RATE, (bench.capture.rows / (cost.cpu_s - fixed_s) for cost in costs))
-    bench.results.add(f"{what}: start-up, left out above", "CPU-seconds", [fixed_s])
+def _report(bench: Bench, what: str, costs: list[Cost]) -> None:
+    bench.results.add(what, RATE, (bench.capture.rows / cost.cpu_s for cost in costs))
+    bench.results.add(f"{what}: start-up, left out above", "CPU-seconds", (cost.earlier_cpu_s for cost in costs))
     bench.results.add(f"{what}: peak memory", "MB", (cost.peak_mb for cost in costs))
 
 
-def ship_start_up_s(bench: Bench) -> float:
-    return start_up_s(bench, lambda capture: ship_once(bench, capture, checked=False)[0])
-
-
 def ship(bench: Bench) -> None:
-    fixed_s = ship_start_up_s(bench)
     for what, options in (("`ship`", ()), ("`ship --keep metrics`", ("--keep", "metrics"))):
-        runs = [ship_once(bench, bench.capture, *options) for _ in range(bench.runs)]
-        _report(bench, what, [cost for cost, _ in runs], fixed_s)
-        bench.results.add(f"{what}: on the wire", "bytes a row", (sent / bench.capture.rows for _, sent in runs))
+        costs, sizes = [], []
+        for _ in range(bench.runs):
+            with _shipping(bench, bench.capture, *options) as (cost, spans):
+                costs.append(cost)
+                sizes.append(sum(map(len, spans.values())) / bench.capture.rows)
+                out = bench.new_path()
+                bench.run(spanjoin_command("replay", f"kafka://{bench.broker}/{spans.name}", "--out", out, *JSONL))
+                _check_requests(what, out, bench.capture)
+        _report(bench, what, costs)
+        bench.results.add(f"{what}: on the wire", "bytes a row", sizes)
 
 
 def replay(bench: Bench) -> None:
-    for what, options in (("`replay --format jsonl`", ("--format", "jsonl")), ("`replay`, every report", ())):
-        contestant = partial(_replay_with, bench, options)
-        _report(bench, what, [contestant(bench.capture) for _ in range(bench.runs)], start_up_s(bench, contestant))
-
-
-def _replay_with(bench: Bench, options: tuple[str, ...], capture: Capture) -> Cost:
-    return replay_once(bench, capture, *options)
+    for what, options in (("`replay --format jsonl`", JSONL), ("`replay`, every report", ())):
+        _report(bench, what, [replay_once(bench, bench.capture, *options) for _ in range(bench.runs)])

@@ -12,12 +12,13 @@ from benchmarks.bench import Bench, Worker, wait_until
 from benchmarks.workers import WORKER, series
 from processors.metrics import TTFT
 from processors.spans import MILLISECOND, SECOND
+from streams.demo.pipeline import spanjoin_command
 from streams.demo.scenario import Scenario
 from streams.demo.server import SimulatedServer
 from streams.demo.tether import Tethered
 from streams.errors import UserError
 
-_TRAFFIC = Scenario(requests_per_s=7.5, streaming_share=1, impatient_share=0, overload_factor=1)  # 2,000 rows a second
+_TRAFFIC = Scenario(requests_per_s=8.5, streaming_share=1, impatient_share=0, overload_factor=1)  # 2,000 rows a second
 _SCRAPE_PAUSE_S = 0.02
 _PROMETHEUS_INTERVAL_S = 15
 
@@ -33,7 +34,7 @@ def _pipeline(bench: Bench, seconds: float) -> Iterator[tuple[SimulatedServer, W
     prof_dir.mkdir()
     with (
         bench.cluster() as cluster,
-        bench.running(bench.ship_command(cluster, prof_dir)) as ship,
+        bench.running(spanjoin_command(*bench.ship_arguments(cluster, prof_dir))) as ship,
         bench.worker(cluster) as worker,
         SimulatedServer(prof_dir, scenario) as server,
     ):

@@ -2,12 +2,12 @@
 
 import shutil
 
-from benchmarks.bench import WARM_UP_RUNS, Bench
+from benchmarks.bench import Bench
 from benchmarks.captures import Capture
-from benchmarks.commands import replay_once, ship_once, ship_start_up_s, start_up_s
+from benchmarks.commands import JSONL, replay_once, ship_once
 from benchmarks.results import RATE
 from benchmarks.vllm_load import BATCH, vllm_capture
-from benchmarks.workers import WORKER, warm_worker_costs, worker_costs
+from benchmarks.workers import WORKER, worker_costs
 
 TOKENS_PER_S = 20_000
 _FAST_SERVER = {
@@ -23,42 +23,33 @@ _FAST_SERVER = {
 }
 
 
-def _at_token_rate(bench: Bench, load: str, capture: Capture, ship_fixed_s: float) -> None:
+def _at_token_rate(bench: Bench, load: str, capture: Capture) -> None:
     traffic_s, unit = capture.output_tokens / TOKENS_PER_S, f"% of a core at {TOKENS_PER_S:,} tokens/s"
-    bench.results.add(
-        f"{WORKER}, {load}", unit, (100 * cost.cpu_s / traffic_s for cost in warm_worker_costs(bench, capture))
-    )
-    cost, _ = ship_once(bench, capture, checked=False)  # the worker has just checked what `ship` makes of it
-    bench.results.add(f"`ship`, {load}", unit, [100 * (cost.cpu_s - ship_fixed_s) / traffic_s])
+    shipping, records = ship_once(bench, capture)
     shutil.rmtree(capture.prof)
+    costs = worker_costs(bench, capture, records, warm_ups=1, runs=bench.runs)
+    bench.results.add(f"{WORKER}, {load}", unit, (100 * cost.cpu_s / traffic_s for cost in costs))
+    bench.results.add(f"`ship`, {load}", unit, [100 * shipping.cpu_s / traffic_s])
 
 
 def vllm(bench: Bench) -> None:
-    batches, fixed_s = max(1, len(bench.capture.answers) // (2 * BATCH)), ship_start_up_s(bench)
+    batches = max(1, len(bench.capture.answers) // (2 * BATCH))
     for ranks in (8, 64):
-        _at_token_rate(bench, f"vLLM, {ranks} ranks", vllm_capture(bench.new_path(), ranks, batches), fixed_s)
+        _at_token_rate(bench, f"vLLM, {ranks} ranks", vllm_capture(bench.new_path(), ranks, batches))
 
 
 def tokens(bench: Bench) -> None:
-    capture = Capture.simulated(bench.new_path(), requests=max(1, len(bench.capture.answers) // 2), **_FAST_SERVER)
-    _at_token_rate(bench, "MindIE, 8 ranks", capture, ship_start_up_s(bench))
+    requests = max(1, len(bench.capture.answers) // 4)
+    _at_token_rate(bench, "MindIE, 8 ranks", Capture.simulated(bench.new_path(), requests=requests, **_FAST_SERVER))
 
 
 def tenfold(bench: Bench) -> None:
     """One run each, as it is ten runs long."""
     large = bench.capture.repeated(bench.new_path(), 10)
-    shipping, _ = ship_once(bench, large, checked=False)  # the worker is about to check what `ship` makes of it
-    joining = worker_costs(bench, [bench.capture] * WARM_UP_RUNS + [large])[-1]
-    replaying = replay_once(bench, large, "--format", "jsonl")
-    for what, cost, fixed_s in (
-        ("`ship`", shipping, ship_start_up_s(bench)),
-        (WORKER, joining, 0),
-        (
-            "`replay --format jsonl`",
-            replaying,
-            start_up_s(bench, lambda tiny: replay_once(bench, tiny, "--format", "jsonl")),
-        ),
-    ):
-        bench.results.add(f"{what}, ten times the size", RATE, [large.rows / (cost.cpu_s - fixed_s)])
+    shipping, records = ship_once(bench, large)
+    (joining,) = worker_costs(bench, large, records, warm_ups=0, runs=1)
+    replaying = replay_once(bench, large, *JSONL)
+    for what, cost in (("`ship`", shipping), (WORKER, joining), ("`replay --format jsonl`", replaying)):
+        bench.results.add(f"{what}, ten times the size", RATE, [large.rows / cost.cpu_s])
         bench.results.add(f"{what}, ten times the size: peak memory", "MB", [cost.peak_mb])
     shutil.rmtree(large.prof)

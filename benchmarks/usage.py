@@ -5,6 +5,16 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """Of one run. The process had taken `earlier_cpu_s` before it, and `peak_mb` covers its whole life."""
+
+    cpu_s: float
+    wall_s: float
+    peak_mb: float
+    earlier_cpu_s: float
 
 
 def cpu_s(pid: int) -> float:

@@ -12,10 +12,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from benchmarks.bench import WARM_UP_RUNS, Bench, Cost, Worker, digest, wait_until
+from benchmarks.bench import WARM_UP_RUNS, Bench, Worker, digest, wait_until
 from benchmarks.captures import Answer, Capture, answer_of, check
+from benchmarks.commands import ship_once
 from benchmarks.results import RATE
 from benchmarks.topics import Topic
+from benchmarks.usage import Cost
 from processors.metrics import QUEUE_WAIT, TTFT
 from processors.spans import SECOND, Chunk
 from streams.errors import UserError
@@ -59,24 +61,18 @@ def _started(bench: Bench, partitions: int = 1) -> Iterator[tuple[Worker, Topic,
         yield worker, spans, requests
 
 
-def worker_costs(bench: Bench, captures: Sequence[Capture]) -> list[Cost]:
-    """One worker joins each capture in turn, as a service of its own, from the records that `ship` makes of it."""
-    records = {capture: bench.shipped(capture) for capture in set(captures)}
-    costs = []
+def worker_costs(bench: Bench, capture: Capture, records: list[bytes], warm_ups: int, runs: int) -> list[Cost]:
+    """One worker joins the capture's records again and again, each time as a new service."""
     with _started(bench) as (worker, spans, requests):
-        for run, capture in enumerate(captures):
-            feed = partial(spans.append, f"run-{run}", records[capture])
-            costs += digest([worker.process], feed, requests, len(capture.answers))
-        _check([worker], requests, [answer for capture in captures for answer in capture.answers])
-    return costs
-
-
-def warm_worker_costs(bench: Bench, capture: Capture) -> list[Cost]:
-    return worker_costs(bench, [capture] * (WARM_UP_RUNS + bench.runs))[WARM_UP_RUNS:]
+        feeds = [partial(spans.append, f"run-{run}", records) for run in range(warm_ups + runs)]
+        costs = [digest([worker.process], feed, requests, len(capture.answers))[0] for feed in feeds]
+        _check([worker], requests, capture.answers * len(feeds))
+    return costs[warm_ups:]
 
 
 def worker(bench: Bench) -> None:
-    costs = warm_worker_costs(bench, bench.capture)
+    _, records = ship_once(bench, bench.capture)
+    costs = worker_costs(bench, bench.capture, records, WARM_UP_RUNS, bench.runs)
     bench.results.add(WORKER, RATE, (bench.capture.rows / cost.cpu_s for cost in costs))
     bench.results.add(f"{WORKER}: peak memory", "MB", [costs[-1].peak_mb])
 
@@ -115,8 +111,9 @@ def _scraping(worker: Worker) -> Iterator[None]:
 
 def hosts(bench: Bench) -> None:
     """If a scrape stalled the join, one scrape after another would leave it next to no time."""
-    capture = Capture.simulated(bench.new_path(), requests=max(2, len(bench.capture.answers) // 20))
-    polls = list(map(envelope.decode, bench.shipped(capture)))
+    capture = Capture.simulated(bench.new_path(), requests=max(2, len(bench.capture.answers) // 40))
+    _, shipped = ship_once(bench, capture)
+    polls = list(map(envelope.decode, shipped))
     quiet, scraped, scrapes_s, rounds = list[Cost](), list[Cost](), list[float](), 1 + bench.runs
     with _started(bench) as (worker, spans, requests):
 
@@ -147,7 +144,8 @@ def hosts(bench: Bench) -> None:
 
 def two_workers(bench: Bench) -> None:
     """Each run gives every partition a new service. The first worker has them all, until the second joins."""
-    records, expected = bench.shipped(bench.capture), list[Answer]()
+    _, records = ship_once(bench, bench.capture)
+    expected: list[Answer] = []
     with _started(bench, _SHARED_PARTITIONS) as (first, spans, requests):
 
         def feed() -> None:

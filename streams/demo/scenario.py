@@ -16,7 +16,7 @@ _MEAN_PATIENCE_S = 0.5
 
 @dataclass(frozen=True)
 class Scenario:
-    """The defaults keep the server half busy, with about 2,500 rows a second, and overload it once a minute."""
+    """The defaults keep the server half busy, with about 2,000 rows a second, and overload it once a minute."""
 
     seed: int = 0
     host: str = "demo-host"

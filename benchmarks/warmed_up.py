@@ -1,0 +1,25 @@
+"""Runs two `spanjoin` commands in one process, so that the second is measured without imports and other start-up.
+
+Arguments: a file for the second command's `Cost`, then each command's arguments as a JSON list.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import usage
+from streams.cli import main as spanjoin
+
+
+def main(cost_file: str, warm_up: str, measured: str) -> None:
+    spanjoin(json.loads(warm_up), standalone_mode=False)
+    before_s, began = time.process_time(), time.monotonic()
+    spanjoin(json.loads(measured), standalone_mode=False)
+    cost = usage.Cost(time.process_time() - before_s, time.monotonic() - began, usage.peak_mb(os.getpid()), before_s)
+    Path(cost_file).write_text(json.dumps(cost))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
