@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 
 from kafka import KafkaProducer
 from kafka import errors as kafka_errors
@@ -22,6 +21,11 @@ _CONNECT_WITHIN_S = 8
 _GIVE_UP_AFTER_S = 15
 _WAKE_EVERY_S = 0.2
 _REMIND_EVERY_S = 60
+
+
+class _Producer(KafkaProducer):  # type: ignore[misc]
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait for nothing. `close` calls this, and a timeout here would leave the producer's thread running."""
 
 
 class Publisher:
@@ -48,8 +52,7 @@ class Publisher:
     def close(self) -> None:
         producer, self._producer = self._producer, None
         if producer:
-            with suppress(kafka_errors.KafkaError):
-                producer.close(timeout=0)
+            producer.close(timeout=0)
 
     def _persist(self, attempt: Callable[[], object]) -> None:
         began = time.monotonic()
@@ -82,7 +85,9 @@ class Publisher:
                     sent.get(_WAKE_EVERY_S)
                 except kafka_errors.KafkaTimeoutError:
                     self._meanwhile()
-            sent.get(0)
+            if not sent.is_done:
+                raise kafka_errors.KafkaTimeoutError(f"no answer in {_CONFIRM_WITHIN_S} s")
+            sent.get()
         except kafka_errors.AuthorizationError as error:
             raise UserError(f"this user may not write to the topic {topic}; check its ACLs") from error
         except (kafka_errors.MessageSizeTooLargeError, kafka_errors.RecordListTooLargeError) as error:
@@ -105,7 +110,7 @@ class Publisher:
     def _open(self, opening: Future[KafkaProducer]) -> None:
         try:
             ensure_topics(self._cluster, patience_s=_CONNECT_WITHIN_S / 2)
-            producer = KafkaProducer(
+            producer = _Producer(
                 **self._cluster.client_config(),
                 acks="all",
                 enable_idempotence=False,  # the join knows a row that comes twice
