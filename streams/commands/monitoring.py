@@ -15,7 +15,7 @@ from streams.options import Decorator, address, option, settings_option
 def _url(text: str) -> str:
     parts = urlsplit(text.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError(f"{text!r} is no web address; write it in full, from http:// or https://")
+        raise click.BadParameter(f"{text!r} is no web address; write it in full, from http:// or https://")
     # Among what is escaped are braces, which would be a template in an alert's annotation.
     return quote(parts._replace(fragment="").geturl(), safe="%/:=&?~+!$,;'@()*[]")
 
@@ -26,7 +26,7 @@ def _base_url(text: str) -> str:
 
 def _uid(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", text.strip()):
-        raise ValueError(f"{text!r} is no uid; copy it from the address of the data source's page in Grafana")
+        raise click.BadParameter(f"{text!r} is no uid; copy it from the address of the data source's page in Grafana")
     return text.strip()
 
 

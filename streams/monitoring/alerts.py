@@ -114,7 +114,10 @@ def _coverage_low() -> str:
 def _source_silent() -> str:
     unheard = f"time() - {_latest(metrics.LAST_HEARD)} > {LIVE_S}"
     silent, followed = _sources('state="silent"'), _sources('state!="closed"')
-    return f"{silent} or ({followed} and {unheard})"
+    # On a host that goes on, the sources of a former pod stay silent for good. They are news for an hour.
+    series = select(metrics.SOURCES.name, 'state="silent"')
+    earlier = f"min by (service, host) (min_over_time({series}[1h]))"
+    return f"{silent} > {earlier} or ({followed} and {unheard})"
 
 
 def _disk_filling() -> str:

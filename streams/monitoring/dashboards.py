@@ -170,6 +170,7 @@ def _pipeline() -> list[str | Panel]:
             "percentunit",
             Query(f"rate(process_cpu_seconds_total[$__rate_interval]) and {process.READY.name}", "{{instance}}"),
         ),
+        _gauge(_WORKERS, "Lost records", process.LOST_RECORDS, "short", "partition"),
         "Shippers",
         _rate(_CHOSEN, "Rows sent", process.SHIP_ROWS, "rowsps", *shipper),
         _gauge(_CHOSEN, "Shipping lag", process.SHIP_LAG, "s", *shipper),

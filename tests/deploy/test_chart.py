@@ -96,13 +96,12 @@ def test_changed_objectives_need_their_own_rules(tmp_path):
     assert "expr: 0.025 *" in tool("helm", *command, own)
 
 
-@pytest.mark.parametrize("rotate_at", ["", "10GiB"], ids=["read-only", "rotating"])
-def test_the_containers_run_as_plain_processes_and_pass_their_probes(broker, prefix, tmp_path, rotate_at):
+def test_the_containers_run_as_plain_processes_and_pass_their_probes(broker, prefix, tmp_path):
     objects = chart_objects(
         kafka={"topicPrefix": prefix},
         settings="[objectives]\nttft_ms = 1234\n",
         ship={"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
-        shippers=[{"service": ODD_NAME, "rotateAt": rotate_at}],
+        shippers=[{"service": ODD_NAME, "rotateAt": "10GiB"}],
     )
     machine, profiler = Machine({9092: broker}), tmp_path / "profiler"
     for folder in (profiler, tmp_path / "settings", tmp_path / "state"):

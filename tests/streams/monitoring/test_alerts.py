@@ -2,7 +2,7 @@
 
 import pytest
 
-from processors.metrics import STARTED
+from processors.metrics import SOURCES, STARTED
 from processors.objectives import Objectives
 from processors.rules import Rules
 from streams.monitoring.alerts import ALERTS
@@ -28,7 +28,6 @@ FAULTS = [
     ("LlmExpirySurge", Phase(3, expired=0.1), "10% of requests expire", {}),
     ("SpanjoinCoverageLow", Phase(6, unmeasured=0.4), "only 60% of requests are measured in full", {}),
     ("SpanjoinCoverageLow", Phase(6, rate=0, unknown_spans=100), "only 0% of requests are measured in full", {}),
-    ("SpanjoinSourceSilent", Phase(3, source="silent"), "3 silent sources on node-a", HOST),
     ("SpanjoinSourceSilent", Phase(3, unheard_s=100), "3 silent sources on node-a", HOST),
     ("SpanjoinProfilerWriterStuck", Phase(2, source="stuck"), "3 stuck profiler writers on node-a", HOST),
     ("SpanjoinPipelineLagging", Phase(6, delay_s=90), "the figures of node-a are 1m 30s behind", HOST),
@@ -106,6 +105,13 @@ def test_a_service_that_vanishes_is_named(tmp_path):
     summary = "chat: no worker has exported its metrics for 4m 10s"
     name = "SpanjoinMetricsAbsent"
     check(tmp_path, series, quiet(name, 3), firing(name, 5, summary, service="chat"), ever_fired(6, name))
+
+
+def test_sources_that_fall_silent_on_a_host_that_goes_on_are_news_for_an_hour(tmp_path):
+    name, series = "SpanjoinSourceSilent", history(Phase(1), Phase(62, source="silent"))
+    sources = [found for found in series if found["series"].startswith(SOURCES.name)]
+    expected = firing(name, 4, "chat: 3 silent sources on node-a", service="chat", **HOST)
+    check(tmp_path, sources, expected, quiet(name, 62))
 
 
 def test_a_retired_service_whose_series_expire_is_not_missed(tmp_path):

@@ -1,6 +1,6 @@
 """From a simulated engine through Kafka, the worker, Prometheus and Alertmanager to a webhook, with the defaults.
 
-With `-s` it prints the time from the stall to the page.
+With `-rP` it prints the time from the stall to the page.
 """
 
 import itertools
@@ -26,9 +26,7 @@ from tests.support.processes import background, free_address, require_tool, run,
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 
-OVERLOADED = Scenario(
-    requests_per_s=40, impatient_share=0.3, median_prompt_tokens=40, median_output_tokens=60, kv_blocks=50
-)
+OVERLOADED = Scenario(impatient_share=0.3, median_prompt_tokens=10, median_output_tokens=100, kv_blocks=55)
 
 
 @contextmanager

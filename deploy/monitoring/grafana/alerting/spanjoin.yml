@@ -585,7 +585,8 @@ groups:
       model:
         refId: A
         expr: sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state="silent"}[2m])))
-          > 0 or (sum by (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state!="closed"}[2m])))
+          > 0 > min by (service, host) (min_over_time(spanjoin_sources{state="silent"}[1h])) or (sum by
+          (service, host) (max by (service, host, state) (last_over_time(spanjoin_sources{state!="closed"}[2m])))
           > 0 and time() - max by (service, host) (last_over_time(spanjoin_last_heard_timestamp_seconds[2m]))
           > 60)
         instant: true
