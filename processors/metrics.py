@@ -8,6 +8,8 @@ from processors.spans import SECOND
 
 OVERFLOW = "(overflow)"
 """The label value that stands for every host or rank past the limit."""
+EXEMPLAR_ID_LENGTH = 128 - len("request_id")
+"""An exemplar's id is cut here: OpenMetrics allows 128 characters, and counts the label's name too."""
 
 # From 10 ms to 80 s no bound is over 1.25 times the one before it, so a quantile read there is within 25%.
 _STEPS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7.5, 8)

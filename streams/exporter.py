@@ -20,15 +20,12 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Exemplar as ExportedExemplar
 from prometheus_client.utils import floatToGoString
 
-from processors.metrics import WATERMARK, Distribution, Exemplar, Metric, Sample
+from processors.metrics import EXEMPLAR_ID_LENGTH, WATERMARK, Distribution, Exemplar, Metric, Sample
 from processors.spans import SECOND
 from streams.errors import UserError
 from streams.process_metrics import READY, WATERMARK_DELAY
 
 log = logging.getLogger(__name__)
-
-_EXEMPLAR_LABEL = "request_id"
-_EXEMPLAR_ROOM = 128 - len(_EXEMPLAR_LABEL)  # OpenMetrics counts the label's name too
 
 
 class Address(NamedTuple):
@@ -80,7 +77,7 @@ def _add_histogram(
 
 
 def _exemplar(metric: Metric, exemplar: Exemplar) -> ExportedExemplar:
-    labels = {_EXEMPLAR_LABEL: exemplar.request_id[:_EXEMPLAR_ROOM]}
+    labels = {"request_id": exemplar.request_id[:EXEMPLAR_ID_LENGTH]}
     return ExportedExemplar(labels, exemplar.value / metric.scale, exemplar.at_ns / SECOND)
 
 

@@ -138,6 +138,11 @@ class Topic(Log):
         return read.entries(self.cluster, self.topic, since_ns // MILLISECOND, on_progress)
 
 
+def topic_source(cluster: Cluster, topic: str) -> str:
+    """The SOURCE that names a topic, whatever --topic-prefix is."""
+    return f"{KAFKA_SCHEME}{cluster.address}/{topic}"
+
+
 def open_source(name: str, window: Window, service: str | None, cluster: Cluster) -> Input:
     """Tell what kind of SOURCE `name` is. Files are told by their content."""
     if name.lower().startswith(KAFKA_SCHEME):

@@ -12,6 +12,8 @@ from processors.spans import Record
 from streams.errors import ThrottledLog
 from streams.exporter import Endpoints
 from streams.profiler.follow import POLL_INTERVAL_S, Follower
+from streams.report.invocation import Invocation
+from streams.report.live import LivePage
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +24,14 @@ class Watcher:
     def __init__(self, directory: Path, service: str, rules: Rules, since_ns: int | None) -> None:
         self._follower = Follower(directory, since_ns=since_ns, keep_all=False)
         self._service, self._join, self._lock = service, Join(rules), threading.Lock()
+        self._page = LivePage("watch", Invocation(str(directory.absolute()), rules))
         self._refusals = ThrottledLog(log)
         self._has_caught_up = False
         self._polled_at = time.monotonic()
 
     def endpoints(self) -> Endpoints:
-        return Endpoints(self._samples, self._unhealthy, self._unready)
+        pages = {"/": lambda: self._page.render(self._samples(), self._unready())}
+        return Endpoints(self._samples, self._unhealthy, self._unready, pages)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -43,6 +47,7 @@ class Watcher:
             return
         with self._lock:
             output = self._join.add(Record(self._service, time.time_ns() // 1_000_000, chunks))
+        self._page.add(output.finished)
         for refusal in output.refusals:
             if not refusal.by_reader:
                 self._refusals.warning(refusal.reason, "%s", refusal)

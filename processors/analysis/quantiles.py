@@ -6,16 +6,20 @@ from itertools import accumulate
 
 
 class Quantiles:
-    """Counts values at four significant digits, so that a percentile is within 0.05% of the exact one."""
+    """Counts values at a few significant digits. With four, a percentile is within 0.05% of the exact one."""
 
-    def __init__(self) -> None:
+    def __init__(self, digits: int = 4) -> None:
+        self._format = f"%.{digits}g"
         self._counts: Counter[float] = Counter()
 
     def __len__(self) -> int:
         return self._counts.total()
 
     def add(self, value: float) -> None:
-        self._counts[float(f"{value:.4g}")] += 1
+        self._counts[float(self._format % value)] += 1
+
+    def update(self, other: "Quantiles") -> None:
+        self._counts.update(other._counts)
 
     def at(self, share: float) -> float:
         """The value below which `share` of all lie, interpolating linearly between neighbours."""

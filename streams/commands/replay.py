@@ -19,8 +19,8 @@ from streams.sources import Input, Topic, source_options
 from streams.staging import staged
 from streams.timezones import timezone_option
 
-FORMATS = ("jsonl", "csv", "openmetrics")
-DEFAULT_FORMATS = ("jsonl", "csv")
+FORMATS = ("jsonl", "csv", "html", "trace", "openmetrics")
+DEFAULT_FORMATS = ("jsonl", "csv", "html")
 MIN_SPEED, MAX_SPEED = 0.01, 1e6
 
 
@@ -99,6 +99,14 @@ def _sink(name: str, job: Job, step_s: float) -> Sink:
         from streams.report.tables import CsvReports
 
         return CsvReports(job)
+    if name == "html":
+        from streams.report.document import HtmlReport
+
+        return HtmlReport(job)
+    if name == "trace":
+        from streams.report.trace import Trace
+
+        return Trace(job)
     if name == "openmetrics":
         from streams.report.openmetrics import Backfill
 

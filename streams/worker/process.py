@@ -19,7 +19,10 @@ from streams.errors import UserError
 from streams.exporter import Address, Endpoints, serve
 from streams.kafka.connect import wait_for_broker
 from streams.kafka.topics import ensure_topics
+from streams.report.invocation import Invocation
+from streams.report.live import LivePage
 from streams.shutdown import stop_event
+from streams.sources import topic_source
 from streams.worker.agent import Agent, FaustError, Setup
 from streams.worker.status import Status
 
@@ -33,9 +36,11 @@ def run(setup: Setup, listen: Address) -> None:
     """Work until SIGTERM or Ctrl-C."""
     _prepare(setup)
     status = Status()
-    work = _Work(setup, status, on_finished=lambda _: None)
-    with serve(listen, Endpoints(status.samples, status.unhealthy, status.unready)) as address:
-        log.info("serving http://%s/metrics", address)
+    page = LivePage("worker", Invocation(topic_source(setup.cluster, setup.cluster.spans_topic), setup.rules))
+    work = _Work(setup, status, on_finished=page.add)
+    pages = {"/": lambda: page.render(status.samples(), status.unready())}
+    with serve(listen, Endpoints(status.samples, status.unhealthy, status.unready, pages)) as address:
+        log.info("serving http://%s/ and http://%s/metrics", address, address)
         failure = work.run()
     if failure and isinstance(failure.__cause__, _DENIED):
         failure = UserError(f"the broker denies access ({failure.__cause__}); check this user's ACLs")

@@ -1,0 +1,57 @@
+"""`spanjoin explain`."""
+
+from dataclasses import replace
+from zoneinfo import ZoneInfo
+
+import click
+
+from processors.analysis.window import ALL_TIME, Window
+from processors.rules import Rules
+from processors.spans import SECOND
+from streams.kafka.connect import Cluster
+from streams.options import moment, option, rules_options
+from streams.replay import run
+from streams.report.explanation import Inquiry
+from streams.sources import Input, source_options
+from streams.timezones import timezone_option
+
+_NANOSECOND_DIGITS = 19
+
+
+def arrival_time(text: str) -> int:
+    """As `moment`, or a request's `arrival_ns` itself."""
+    text = text.strip()
+    return int(text) if text.isdecimal() and len(text) == _NANOSECOND_DIGITS else moment(text)
+
+
+@click.command()
+@option("--host", metavar="NAME", help="Of several requests with the id, the one on this host.")
+@option(
+    "--arrival",
+    type=arrival_time,
+    metavar="TIME",
+    help="The one that arrived then: a date, or its arrival_ns. SOURCE is joined only around that time.",
+)
+@timezone_option
+@source_options
+@click.argument("request_id")
+@rules_options
+def explain(
+    source: Input,
+    request_id: str,
+    host: str | None,
+    arrival: int | None,
+    timezone: ZoneInfo,
+    cluster: Cluster,
+    rules: Rules,
+) -> None:
+    """Show where a request's time went, and which requests held it up.
+
+    SOURCE is as for `replay`. REQUEST_ID is the id that the request arrived with, an exemplar's, or vLLM's internal
+    one. Put -- before an id that begins with a dash.
+    """
+    if arrival is not None and source.window == ALL_TIME:
+        source = replace(source, window=Window(arrival, arrival).widened(SECOND))
+    inquiry = Inquiry(request_id, timezone)
+    run(source, rules, [inquiry])
+    click.echo(inquiry.answer(host, arrival))

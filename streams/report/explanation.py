@@ -1,0 +1,152 @@
+"""What `explain` finds in a source, and how it prints that."""
+
+from collections.abc import Iterable, Iterator
+from zoneinfo import ZoneInfo
+
+from processors.analysis.explanation import Explanation, Wait, explain
+from processors.analysis.history import History, Life
+from processors.analysis.lookup import matching, nearest, printable, similar
+from processors.analysis.mentions import Mention, Mentions
+from processors.finished import FinishedRequest
+from processors.spans import Record
+from streams.errors import UserError
+from streams.replay import Sink
+from streams.report import wording
+from streams.report.invocation import choosing
+from streams.report.wording import Table, duration, duration_ns, percent
+from streams.timezones import date_text
+
+_CANDIDATES = 20
+_BAR_WIDTH = 32
+
+
+class Inquiry(Sink):
+    whole = True
+
+    def __init__(self, request_id: str, zone: ZoneInfo) -> None:
+        self._request_id, self._zone = request_id, zone
+        self.observer = self._history = History()
+        self._mentions = Mentions(request_id)
+        self._lives: list[Life] = []
+
+    def record(self, record: Record) -> None:
+        self._mentions.add(record)
+
+    def request(self, request: FinishedRequest) -> None:
+        self._lives.append(self._history.life_of(request))
+
+    def answer(self, host: str | None, arrival_ns: int | None) -> str:
+        life = self._choose(host, arrival_ns)
+        return _text(_lines(explain(life, self._history), self._mentions.of(life), self._zone))
+
+    def _choose(self, host: str | None, arrival_ns: int | None) -> Life:
+        if not self._lives:
+            hint = "check --arrival, --since, --until and --service, or ask `spanjoin inspect SOURCE` why"
+            raise UserError(f"no request was found; {hint}")
+        namesakes = matching(self._lives, self._request_id)
+        if not namesakes:
+            closest = similar(self._lives, self._request_id, _CANDIDATES // 2)
+            then = "" if arrival_ns is None else " of that time"
+            raise self._refusal(f"no request{then} has the id {self._request_id!r}; the closest are:", closest)
+        found = [life for life in namesakes if host is None or any(printable(leg.host) == host for leg in life.legs)]
+        if not found:
+            raise self._refusal(f"no request with that id was on the host {host!r}; choose one of these:", namesakes)
+        if arrival_ns is not None:
+            found = nearest(found, arrival_ns)
+        if len(found) > 1:
+            raise self._refusal(f"{len(found):,} requests have the id {self._request_id!r}; choose one:", found)
+        return found[0]
+
+    def _refusal(self, message: str, candidates: list[Life]) -> UserError:
+        rows: list[tuple[str, ...]] = [
+            (
+                own.request_id,
+                date_text(own.first_seen_ns, self._zone),
+                duration(own.ttft_ms),
+                own.outcome,
+                choosing(own),
+            )
+            for own in (life.request for life in candidates[:_CANDIDATES])
+        ]
+        lines = [message, *_table(Table(("Request", "Arrived", "TTFT", "Outcome", "Options"), rows, (0, 1, 3, 4)))]
+        if len(candidates) > _CANDIDATES:
+            lines.append(f"  and {len(candidates) - _CANDIDATES:,} more; narrow them with --host, --since or --until")
+        return UserError(_text(lines))
+
+
+def _text(lines: Iterable[str]) -> str:
+    return "\n".join(printable(line).rstrip() for line in lines)
+
+
+def _lines(explanation: Explanation, mentions: list[Mention], zone: ZoneInfo) -> Iterator[str]:
+    request = explanation.life.request
+    origin_ns = request.first_seen_ns
+    yield f"Request {request.request_id}: {request.outcome}"
+    yield from _pairs(
+        [
+            ("Service", f"{request.service} ({request.framework})"),
+            ("Arrived" if request.arrival_ns else "First seen", f"{date_text(origin_ns, zone)} on {request.host}"),
+            ("TTFT", _ttft(explanation.life)),
+            *wording.figures(request),
+        ]
+    )
+    yield from (f"  {caveat}" for caveat in wording.caveats(explanation))
+    yield from ("", "Timeline")
+    yield from _table(_timeline(explanation))
+    for wait in explanation.waits:
+        yield from _wait(wait, origin_ns)
+    if mentions:
+        yield from ("", "Spans that name it")
+        yield from _table(_spans(mentions, origin_ns))
+
+
+def _ttft(life: Life) -> str:
+    ttft_ms, phases = life.request.ttft_ms, wording.phases_ms(life.request)
+    parts = [f"{phase} {value_ms:.1f} ms" for phase, value_ms in phases]
+    if ttft_ms is not None and len(parts) == 3:
+        return f"{ttft_ms:.1f} ms = {' + '.join(parts)}"
+    unknown = "not known" if life.wait_ms is None else f"no token after {duration(life.wait_ms)}"
+    return (unknown if ttft_ms is None else f"{ttft_ms:.1f} ms") + (f" ({', '.join(parts)})" if parts else "")
+
+
+def _timeline(explanation: Explanation) -> Table:
+    segments, origin_ns = explanation.segments, explanation.life.request.first_seen_ns
+    first_ns = min((segment.start_ns for segment in segments), default=0)
+    scale = _BAR_WIDTH / max([1, *(segment.end_ns - first_ns for segment in segments)])
+    rows: list[tuple[str, ...]] = []
+    for phase, host, pid, start_ns, end_ns in segments:
+        bar = " " * int((start_ns - first_ns) * scale) + "#" * max(1, round((end_ns - start_ns) * scale))
+        rows.append((phase, host, str(pid), duration_ns(start_ns - origin_ns), duration_ns(end_ns - start_ns), bar))
+    return Table(("Phase", "Host", "Pid", "At", "Lasted", ""), rows, (0, 1, 5))
+
+
+def _wait(wait: Wait, origin_ns: int) -> Iterator[str]:
+    yield from ("", wording.title(wait), f"  {wording.verdict(wait)}", "")
+    yield from _pairs(list(wording.facts(wait)))
+    spent: list[tuple[str, ...]] = [
+        (work, duration_ns(spent_ns), percent(spent_ns / wait.length_ns)) for work, spent_ns in wording.spending(wait)
+    ]
+    engine = Table(("The engine's time", "Time", "Share"), spent)
+    for table in (engine, wording.culprits(wait), wording.longest_batches(wait, origin_ns)):
+        if table.rows:
+            yield from ("", *_table(table))
+
+
+def _spans(mentions: list[Mention], origin_ns: int) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (name, host, str(pid), duration_ns(first_ns - origin_ns), f"{spans:,}", duration_ns(total_ns))
+        for first_ns, host, pid, name, spans, total_ns in mentions
+    ]
+    return Table(("Name", "Host", "Pid", "First at", "Spans", "In all"), rows, (0, 1))
+
+
+def _pairs(pairs: list[tuple[str, str]]) -> Iterator[str]:
+    return (f"  {name:<19}{value}" for name, value in pairs)
+
+
+def _table(table: Table) -> Iterator[str]:
+    rows = [[printable(cell) for cell in row] for row in (table.heads, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligners = [str.ljust if place in table.text_columns else str.rjust for place in range(len(widths))]
+    for row in rows:
+        yield "  " + "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True))

@@ -1,0 +1,104 @@
+"""The page at / of `watch` and `worker`."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from processors import metrics
+from processors.analysis.overview import Percentiles
+from processors.analysis.recent import SLOT_NS, SLOTS, Recent, wait_ms
+from processors.finished import FinishedRequest
+from processors.metrics import Distribution, Sample
+from processors.rules import MAX_SERVICES
+from processors.spans import SECOND
+from streams.exporter import Page
+from streams.report import charts
+from streams.report.invocation import Invocation
+
+_ZONE = ZoneInfo("UTC")
+_WINDOW_NS = SLOTS * SLOT_NS
+
+
+@dataclass
+class _Host:
+    in_flight: Counter[str] = field(default_factory=Counter)
+    oldest_waiting_ms: float | None = None
+    kv_usage: float | None = None
+    newest_span_ns: int | None = None
+
+
+class _Service(NamedTuple):
+    name: str
+    hosts: list[tuple[str, _Host]]
+    newest_ns: int
+    totals: Percentiles
+    chart: charts.Chart
+    slowest: list[tuple[FinishedRequest, float | None, str]]
+
+
+class LivePage:
+    """`add` is for the join's thread, and `render` for the server's."""
+
+    def __init__(self, command: str, invocation: Invocation) -> None:
+        self._command, self._invocation = command, invocation
+        self._recent: dict[str, Recent] = defaultdict(Recent)
+        self._lock = threading.Lock()
+
+    def add(self, requests: list[FinishedRequest]) -> None:
+        now_ns = time.time_ns()
+        with self._lock:
+            for request in requests:
+                self._recent[request.service].add(request, now_ns)
+            while len(self._recent) > MAX_SERVICES:
+                del self._recent[min(self._recent, key=lambda name: self._recent[name].newest_ns)]
+
+    def render(self, samples: list[Sample], problem: str | None) -> Page:
+        """Show the services that `samples` tell of, which are those that this process owns now."""
+        from streams.report import pages  # Jinja takes memory that a process nobody looks at need not spend
+
+        body = pages.render(
+            "live.html",
+            command=self._command,
+            source=self._invocation.source,
+            problem=problem,
+            services=[self._service(name, hosts) for name, hosts in sorted(_hosts(samples).items())],
+            now_ns=time.time_ns(),
+            window_ns=_WINDOW_NS,
+            minutes=_WINDOW_NS // (60 * SECOND),
+            zone=_ZONE,
+        )
+        return Page("text/html; charset=utf-8", body)
+
+    def _service(self, name: str, hosts: dict[str, _Host]) -> _Service:
+        with self._lock:
+            recent = self._recent.get(name, Recent())
+            newest_ns, bins, parts, slowest = recent.newest_ns, recent.bins, recent.by_end(), recent.slowest()
+        return _Service(
+            name,
+            sorted(hosts.items()),
+            newest_ns,
+            Percentiles.merged(parts),
+            charts.over_time("TTFT", charts.TIME, charts.percentile_lines(parts, "ttft_ms"), bins, _ZONE),
+            [(request, wait_ms(request), self._invocation.explain(request)) for request in slowest],
+        )
+
+
+def _hosts(samples: Iterable[Sample]) -> dict[str, dict[str, _Host]]:
+    services: dict[str, dict[str, _Host]] = defaultdict(lambda: defaultdict(_Host))
+    for metric, labels, value in samples:
+        if isinstance(value, Distribution) or metric.labels[:2] != ("service", "host"):
+            continue
+        host = services[labels[0]][labels[1]]
+        if metric is metrics.IN_FLIGHT:
+            host.in_flight[labels[2]] = int(value)
+        elif metric is metrics.OLDEST_WAITING:
+            host.oldest_waiting_ms = value * 1000 or None
+        elif metric is metrics.KV_USAGE:
+            host.kv_usage = max(value, host.kv_usage or 0)
+        elif metric is metrics.NEWEST_SPAN:
+            host.newest_span_ns = round(value * SECOND) or None
+    return services

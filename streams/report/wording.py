@@ -1,0 +1,165 @@
+"""The words of an explanation, which the terminal and the report share."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from heapq import nlargest
+from typing import NamedTuple
+
+from processors.analysis.engine import Step
+from processors.analysis.explanation import Explanation, Phase, Stage, Wait, Work
+from processors.finished import FinishedRequest
+from processors.leg import Leg
+from processors.spans import MILLISECOND, SECOND
+
+UNKNOWN = "\N{EN DASH}"
+LISTED = 5
+_NEARLY_FULL = 0.9
+_AGES = ((86_400, "days"), (3600, "h"), (60, "min"))
+_OUTCOMES = {
+    "expired": "It expired: nothing was heard of it for the whole request timeout.",
+    "open": "It had not ended when its spans did.",
+    "partial": "Its arrival was not captured, so its times count from its first span.",
+}
+
+
+class Table(NamedTuple):
+    """`text_columns` are aligned to the left, and the others, which hold numbers, to the right."""
+
+    heads: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: tuple[int, ...] = (0,)
+
+
+def duration(value_ms: float | None) -> str:
+    """Three significant digits, and more where the whole units need them."""
+    if value_ms is None:
+        return UNKNOWN
+    value, unit = (value_ms, "ms") if abs(value_ms) < 999.5 else (value_ms / 1000, "s")
+    decimals = 2 - math.floor(math.log10(max(abs(value), 1))) if value else 0
+    return f"{value:,.{max(decimals, 0)}f} {unit}"
+
+
+def duration_ns(value_ns: float) -> str:
+    return duration(value_ns / MILLISECOND)
+
+
+def age(elapsed_ns: int) -> str:
+    seconds = max(0, elapsed_ns // SECOND)
+    length_s, unit = next((own for own in _AGES if seconds >= 2 * own[0]), (1, "s"))
+    return f"{seconds // length_s:,} {unit} ago"
+
+
+def number(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def phases_ms(request: FinishedRequest) -> list[tuple[Phase, float]]:
+    """The known phases of TTFT. A request that was aborted in the queue has its abandoned wait."""
+    queue_ms = request.abandoned_wait_ms if request.queue_wait_ms is None else request.queue_wait_ms
+    phases = ((Phase.FRONTEND, request.frontend_ms), (Phase.QUEUE, queue_ms), (Phase.PREFILL, request.prefill_ms))
+    return [(phase, value_ms) for phase, value_ms in phases if value_ms is not None]
+
+
+def figures(request: FinishedRequest) -> Iterator[tuple[str, str]]:
+    """Those of a request's other figures that are known and worth a look."""
+    for title, value, show in (
+        ("End to end", request.e2e_ms, duration),
+        ("TPOT", request.tpot_ms, duration),
+        ("Longest pause", request.longest_pause_ms, duration),
+        ("Prompt tokens", request.prompt_tokens, number),
+        ("Output tokens", request.output_tokens, number),
+        ("Prefix cache hit", request.cache_hit_ratio, percent),
+        ("Preemptions", request.preemptions or None, number),
+        ("Preempted for", request.preempted_ms or None, duration),
+        ("KV transfer", request.kv_transfer_ms, duration),
+        ("Decode queue wait", request.decode_queue_wait_ms, duration),
+    ):
+        if value is not None:
+            yield title, show(value)
+
+
+def caveats(explanation: Explanation) -> Iterator[str]:
+    if outcome := _OUTCOMES.get(explanation.life.request.outcome):
+        yield outcome
+    if len({segment.host for segment in explanation.segments}) > 1:
+        yield "Each host's times are by its own clock."
+    if not explanation.waits:
+        yield "No batch of its scheduler is in the spans, so what it waited for is not known."
+
+
+def title(wait: Wait) -> str:
+    rank = f", rank {wait.engine.rank}" if wait.engine.rank else ""
+    return f"{wait.stage}: {duration_ns(wait.length_ns)} on {wait.leg.host} (pid {wait.engine.pid}{rank})"
+
+
+def verdict(wait: Wait) -> str:
+    """One sentence on where most of the time went."""
+    work = max(wait.spent_ns, key=wait.spent_ns.__getitem__)
+    share = percent(wait.spent_ns[work] / wait.length_ns)
+    if work is Work.OWN_PREFILL:
+        return f"{share} of this time went to its own prefill{_size(wait.leg)}."
+    if work is Work.NOTHING:
+        return f"For {share} of this time no step was running: look at the server's processes, not at its load."
+    if work is Work.DECODE:
+        if wait.stage is Stage.OUTPUT:
+            return f"{share} of this time went to decode steps."
+        is_full = max(wait.kv_usage, default=0) >= _NEARLY_FULL
+        return f"{share} of this time went to decoding other requests{', with the KV cache nearly full' * is_full}."
+    leg, spent_ns = wait.culprits_ns[0]
+    if spent_ns > wait.spent_ns[work] / 2:
+        return f"{percent(spent_ns / wait.length_ns)} of this time went to the prefill of {leg.request_id}{_size(leg)}."
+    others = counted(len(wait.culprits_ns), "other request")
+    return f"{share} of this time went to the prefill of {others}, above all {leg.request_id}{_size(leg)}."
+
+
+def facts(wait: Wait) -> Iterator[tuple[str, str]]:
+    if queue := wait.queue:
+        names = f" ({_some([leg.request_id for leg in queue.ahead], 3)})" if queue.ahead else ""
+        yield "Queue ahead", f"{len(queue.ahead):,} waiting{names}, {queue.running:,} running"
+    usage = wait.kv_usage
+    yield "KV cache usage", f"{percent(usage[0])} at first, {percent(max(usage))} at most" if usage else "not reported"
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(step.kind for step in wait.steps).most_common())
+    largest = counted(max((step.size for step in wait.steps), default=0), "request")
+    yield "Batches meanwhile", f"{len(wait.steps):,} ({kinds}), of up to {largest}" if wait.steps else "none"
+
+
+def spending(wait: Wait) -> list[tuple[Work, float]]:
+    return sorted(((work, ns) for work, ns in wait.spent_ns.items() if ns >= 1), key=lambda item: -item[1])
+
+
+def culprits(wait: Wait) -> Table:
+    def row(name: str, tokens: str, spent_ns: float) -> tuple[str, ...]:
+        return name, tokens, duration_ns(spent_ns), percent(spent_ns / wait.length_ns)
+
+    rows = [row(leg.request_id, number(leg.prompt_tokens), spent_ns) for leg, spent_ns in wait.culprits_ns[:LISTED]]
+    if rest := wait.culprits_ns[LISTED:]:
+        rows.append(row(f"and {len(rest):,} more", "", sum(spent_ns for _, spent_ns in rest)))
+    return Table(("Held up by the prefill of", "Prompt tokens", "Time", "Share"), rows)
+
+
+def longest_batches(wait: Wait, origin_ns: int) -> Table:
+    def row(step: Step) -> tuple[str, ...]:
+        prompts = sorted(step.prefills, key=lambda own: -(own.tokens or own.leg.prompt_tokens or 0))
+        times = duration_ns(step.start_ns - origin_ns), duration_ns(step.end_ns - step.start_ns)
+        return step.kind, *times, number(step.size), _some([own.leg.request_id for own in prompts], 1)
+
+    longest = nlargest(LISTED, wait.steps, key=lambda step: step.end_ns - step.start_ns)
+    rows = [row(step) for step in sorted(longest, key=lambda step: step.start_ns)]
+    return Table(("Longest batches", "At", "Lasted", "Requests", "Prompts"), rows, text_columns=(0, 4))
+
+
+def _size(leg: Leg) -> str:
+    return "" if leg.prompt_tokens is None else f" ({counted(leg.prompt_tokens, 'prompt token')})"
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
