@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 KAFKA_VERSION = "4.4.0"
 _START_TIMEOUT_S = 180
-_JAVA_OPTIONS = ("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+_JAVA_OPTIONS = ("-Xmx512m", "-XX:-UsePerfData", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 _QUIET = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
 _POM = f"""\
 <project xmlns="http://maven.apache.org/POM/4.0.0">
