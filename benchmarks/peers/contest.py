@@ -78,5 +78,5 @@ def kafka_streams(bench: Bench) -> None:
     goals = ["compile", "dependency:copy-dependencies"]
     bench.run(["mvn", "-q", "-B", "-f", project / "pom.xml", f"-Dkafka.version={KAFKA_VERSION}", *goals])
     # Of the collectors, the serial one takes the least CPU time, which is what is measured.
-    java = ["java", "-XX:+UseSerialGC", "-Xmx512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    java = ["java", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xmx512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
     _contest(bench, KAFKA_STREAMS, [*java, "-cp", f"{project}/target/classes:{project}/target/dependency/*", "Join"])

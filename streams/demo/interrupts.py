@@ -11,8 +11,10 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._pending = self._allowed = False
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self._receive)
+        signal.signal(signal.SIGINT, self._receive)
+        signal.signal(signal.SIGTERM, self._receive)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, self._receive)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
