@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from processors import rows
 from processors.aggregates import Tally
 from processors.context import Context
-from processors.dialects.base import Dialect, rank_label
+from processors.dialects.base import Dialect, Handler, rank_label
 from processors.dialects.detect import BY_NAME, detect
 from processors.dialects.generic import Generic
 from processors.finished import Refusal
@@ -24,6 +24,7 @@ from processors.watermarks import RESUMED, Process, Timeline
 
 _REASON = re.compile(r"[a-z0-9_]{1,32}")
 _MAX_REASONS = 32
+_NO_ROUTES: dict[str, Handler] = {}
 
 
 class HostState(Struct, omit_defaults=True):
@@ -51,6 +52,7 @@ class Host:
         self.milestones = Milestones(state.engine, self.processes, tally, context)
         self.dialect_names = {process.dialect for process in self.processes.values()}
         self._dialects: dict[int, Dialect] = {}
+        self._routes: dict[int, dict[str, Handler]] = {}
         self._timeout_ms = context.rules.source_timeout_ns // MILLISECOND
 
     # What comes in
@@ -96,7 +98,7 @@ class Host:
         """vLLM records an engine's rank in the metadata of its workers."""
         process.meta = meta
         process.rank = rank_label(meta.get("dpRankId", "")) or process.rank
-        self._dialects.pop(process.number, None)
+        self._drop_dialect(process)
         ranks = {other.meta.get("ppid"): other.rank for other in self.following if "dpRankId" in other.meta}
         for parent in self.following:
             parent.rank = parent.rank or ranks.get(str(parent.pid), "")
@@ -106,20 +108,24 @@ class Host:
     ) -> None:
         wanted = self._dialect(process).handlers if process.dialect != Generic.name else ALL_NEEDED
         parsed: list[Row] = []
-        by_reader = len(bad)
+        by_reader, superseded = len(bad), 0
         for group in groups:
             if group.name in wanted and not process.is_echo:
                 good, refused = rows.parse(group, process.number)
+                if group.name == "Queue" and not self._context.observer:
+                    # Only the last depth of each queue can be scraped. QUEUEFIG
+                    latest = {(row.tid, row.attrs.status or row.attrs.queue_name): row for row in good}
+                    good, superseded = list(latest.values()), superseded + len(good) - len(latest)
                 parsed += good
                 bad = bad + refused if refused else bad
         for index, bad_row in enumerate(bad):
             self._refuse(f"{where} {bad_row.rowid}", bad_row.reason, by_reader=index < by_reader)
-        self.tally.add(SPANS, "unused", max(0, count - len(parsed) - len(bad)))
+        self.tally.add(SPANS, "unused", max(0, count - len(parsed) - superseded - len(bad)))
         late_ns = min(promised_ns, process.watermark_ns) - self._context.rules.source_timeout_ns
         if parsed and min(map(rows.end_of, parsed)) < late_ns:
             self._play_late([row for row in parsed if row.end_ns < late_ns])
             parsed = [row for row in parsed if row.end_ns >= late_ns]
-        self.tally.add(SPANS, "used", len(parsed))
+        self.tally.add(SPANS, "used", len(parsed) + superseded)
         self.timeline.held += parsed
 
     def _refuse(self, position: str, reason: str, by_reader: bool = False) -> None:
@@ -168,36 +174,41 @@ class Host:
         self.milestones.late = False
 
     def _play(self, ordered: list[Row]) -> None:
-        milestones, dialects, proven_ns = self.milestones, self._dialects, self.timeline.proven_ns
+        milestones, routes, proven_ns = self.milestones, self._routes, self.timeline.proven_ns
         self.state.has_begun |= bool(ordered)
         for row in ordered:
             if row.end_ns > milestones.next_due_ns:
                 milestones.fire_timers(row.end_ns, min(row.end_ns, proven_ns))
-            dialect = dialects.get(row.process) or self._dialect(self.processes[row.process])
-            process = dialect.process
-            if row.tie_break < 0:
-                self._change_sight(process, row)
-            elif not process.is_echo:
-                if type(dialect) is Generic and (proven := detect(row, process, self.dialect_names)):
-                    dialect = self._switch(process, proven)
-                if handler := dialect.handlers.get(row.name):
-                    handler(row)
+            routes.get(row.process, _NO_ROUTES).get(row.name, self._route)(row)
 
-    def _change_sight(self, process: Process, row: Row) -> None:
+    def _route(self, row: Row) -> None:
+        """The way of a mark, and of every row of a process whose dialect is not yet proven."""
+        process = self.processes[row.process]
         if row.name == RESUMED:
             self.milestones.regain_sight(process, row.end_ns)
-        else:
+        elif row.tie_break < 0:
             self.milestones.lose_sight(process, row.name, row.end_ns)
+        else:
+            dialect = self._dialect(process)
+            if type(dialect) is Generic and (proven := detect(row, process, self.dialect_names)):
+                dialect = self._switch(process, proven)
+            if handler := dialect.handlers.get(row.name):
+                handler(row)
 
     def _dialect(self, process: Process) -> Dialect:
         if process.number not in self._dialects:
-            self._dialects[process.number] = BY_NAME[process.dialect](self.name, process, self.milestones)
+            dialect = self._dialects[process.number] = BY_NAME[process.dialect](self.name, process, self.milestones)
+            self._routes[process.number] = _NO_ROUTES if type(dialect) is Generic else dialect.handlers
         return self._dialects[process.number]
+
+    def _drop_dialect(self, process: Process) -> None:
+        self._dialects.pop(process.number, None)
+        self._routes.pop(process.number, None)
 
     def _switch(self, process: Process, proven: type[Dialect]) -> Dialect:
         process.dialect = proven.name
         self.dialect_names.add(proven.name)
-        del self._dialects[process.number]
+        self._drop_dialect(process)
         dialect = self._dialect(process)
         for leg in self.milestones.legs_of(process):
             if leg.framework == Generic.framework:
@@ -223,7 +234,7 @@ class Host:
         for key, process in self.timeline.processes.items():
             if process.retired and process.number not in in_use:
                 del self.timeline.processes[key], self.processes[process.number]
-                self._dialects.pop(process.number, None)
+                self._drop_dialect(process)
                 return True
         return False
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -24,16 +25,22 @@ def load(path: Path | None) -> Rules:
     if path is None:
         return Rules()
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return _rules(_known(document, ("objectives", "services", "buckets"), "the top level"))
+        text = path.read_text(encoding="utf-8-sig")
+        return _rules(_known(tomllib.loads(text), ("objectives", "services", "buckets"), "the top level"))
     except OSError as error:
         raise UserError(f"cannot read the settings file {path}: {error.strerror}; check --settings") from error
     except UnicodeDecodeError as error:
         raise UserError(f"the settings file {path} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"the settings file {path} is not valid TOML: {error}") from error
+        raise UserError(f"the settings file {path} is not valid TOML: {error}{_line_of(error, text)}") from error
     except ValueError as error:
         raise UserError(f"in the settings file {path}, {error}") from error
+
+
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Quoted, so that a character that cannot be seen, such as a pasted no-break space, shows."""
+    match = re.search(r"at line (\d+)", str(error))
+    return ": " + repr(text.split("\n")[int(match[1]) - 1][:200]) if match else ""
 
 
 def _rules(document: dict[str, Any]) -> Rules:
@@ -67,6 +74,8 @@ def _known(value: object, names: Collection[str], where: str) -> dict[str, Any]:
 
 
 def _objectives(value: object, defaults: Objectives, where: str) -> Objectives:
+    if any(isinstance(content, dict) for content in _table(value, where).values()):
+        raise ValueError(f'{where} has a table inside it; a name with a dot goes in quotes: [services."qwen2.5"]')
     given = _known(value, Objectives.__struct_fields__, where)
     try:
         return msgspec.convert(asdict(defaults) | given, Objectives, strict=False)

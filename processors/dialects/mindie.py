@@ -10,6 +10,7 @@ from processors.rows import Entry, Id, Row
 from processors.watermarks import Process
 
 _ROLES = {"1": Role.PREFILL, "2": Role.DECODE}
+_PREFILL = Role.PREFILL
 _OWN_DOMAINS = ("Coordinator", "Communication", "PullKVCache")
 
 
@@ -133,8 +134,14 @@ class Mindie(Generic):
 
     def on_response(self, row: Row) -> None:
         """A last token and an abort look alike. It is an abort unless the end of a reply follows."""
+        attrs, end_ns = row.attrs, row.end_ns
+        leg = self.open.get(attrs.rid) if type(attrs.rid) is str else None
+        if leg and not attrs.end_flag and leg.role is not _PREFILL and end_ns > leg.last_seen_ns:
+            leg.last_seen_ns = end_ns  # all but the last token of a reply; TOKENFIG
+            self.milestones.output(leg, end_ns)
+            return
         for leg in self.legs(row):
-            if row.attrs.end_flag:
+            if attrs.end_flag:
                 self._on_last_response(leg, row)
             elif leg.role is Role.PREFILL and leg.outputs:
                 self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache

@@ -55,7 +55,7 @@ class Sglang(Dialect):
             "httpReq": self.on_request,
             "send_to_scheduler.dispatch": self.on_dispatch,
             "Enqueue": self.on_enqueue,
-            "Queue": self.note_queue,
+            "Queue": self.on_queue,
             "HitCache": self.on_cache_hit,
             "Dequeue": self.on_dequeue,
             "allocate": self.on_kv,
@@ -116,7 +116,8 @@ class Sglang(Dialect):
 
     def _scheduled_here(self, row: Row, create: bool = True) -> list[Leg]:
         """The row's legs. Of two schedulers that name the same request, the one with the higher pid is an echo."""
-        process, legs = self.process, self.legs(row, create)
+        process = self.process
+        legs = [] if process.is_echo else self.legs(row, create)
         for leg in legs:
             if leg.scheduler == process.number:
                 continue
@@ -142,6 +143,10 @@ class Sglang(Dialect):
                 self.milestones.confirm_token(leg)  # only a request that decodes is retracted
                 self.milestones.preempted(leg, row.end_ns)
 
+    def on_queue(self, row: Row) -> None:
+        if not self.process.is_echo:
+            self.note_queue(row)
+
     def on_cache_hit(self, row: Row) -> None:
         for leg in self._scheduled_here(row, create=False):
             self.note_cache_hit(leg, row.attrs.hit_rate)
@@ -151,7 +156,7 @@ class Sglang(Dialect):
             self.milestones.scheduled(leg, row.end_ns)
 
     def on_kv(self, row: Row) -> None:
-        if row.attrs.free_blocks is not None:
+        if row.attrs.free_blocks is not None and not self.process.is_echo:
             self.note_kv_free(row, row.attrs.free_blocks + (row.attrs.evictable_blocks or 0))
 
     def on_batch(self, row: Row) -> None:

@@ -1,0 +1,66 @@
+import random
+
+import pytest
+import zstandard
+from msgspec.structs import replace
+
+from processors import vocabulary
+from processors.spans import BadRow, Chunk, Group, Source, SourceState
+from streams.errors import FormatError, NewerFormatError
+from streams.formats import compression, envelope
+from tests.support.captures import DATA
+
+T = 1_768_442_400_000_000_000
+USED = Group("httpReq", "Request", [11, 14], [T, 0], [T + 9, T + 5], [1, 2], '[{"rid":"请求"},{"rid":7}]'.encode())
+UNUSED = Group("forward", "ModelExecute", [12], [T + 1], [T + 2], [1], b'[{"rid":["a"]}]')
+SOURCE = Source("node-a", "ms_service_node-a-1.db", "slice", "0123abcd", 1, {"Role": "0"})
+CHUNKS = [
+    Chunk(SOURCE, 10, 14, T - 5, T + 9, SourceState.BEHIND, [USED, UNUSED], [BadRow(13, "bad_json")]),
+    Chunk(replace(SOURCE, pid=2), 3, 3, T, T, SourceState.CLOSED, filtered=True),
+]
+
+
+def test_a_record_of_version_1_opens_whole():
+    assert envelope.decode((DATA / "formats/envelope-v1.bin").read_bytes()) == CHUNKS
+
+
+@pytest.mark.parametrize("chunks", [CHUNKS, []])
+def test_what_is_encoded_is_decoded(chunks):
+    assert envelope.decode(envelope.encode(chunks)) == chunks
+
+
+def test_the_worker_leaves_out_groups_that_no_metric_needs():
+    assert envelope.decode(envelope.encode(CHUNKS), whole=False)[0].groups == [USED]
+
+
+def test_a_later_worker_finds_a_name_that_an_earlier_shipper_had_no_use_for(monkeypatch):
+    data = envelope.encode(CHUNKS)
+    monkeypatch.setattr(envelope, "ALL_NEEDED", vocabulary.ALL_NEEDED | {"forward"})
+    assert envelope.decode(data, whole=False) == CHUNKS
+
+
+def test_a_newer_version_is_not_passed_over():
+    with pytest.raises(NewerFormatError, match=r"version 2.*upgrade"):
+        envelope.decode(envelope.MAGIC + b"\x02anything")
+
+
+def test_damage_is_refused_and_never_misread():
+    data, rng = envelope.encode(CHUNKS), random.Random(1)
+    for length in range(len(data)):
+        with pytest.raises(FormatError):
+            envelope.decode(data[:length])
+    for _ in range(500):
+        damaged = bytearray(data)
+        damaged[rng.randrange(len(envelope.MAGIC) + 1, len(data))] ^= 1 << rng.randrange(8)
+        try:
+            decoded = envelope.decode(bytes(damaged))
+        except FormatError:
+            continue
+        assert decoded == CHUNKS
+
+
+@pytest.mark.parametrize("states_size", [True, False])
+def test_a_frame_that_could_inflate_past_the_limit_is_refused(states_size):
+    frame = zstandard.ZstdCompressor(write_content_size=states_size).compress(bytes(1001))
+    with pytest.raises(FormatError, match="at most 1000 bytes"):
+        compression.inflate(frame, 1000)
