@@ -25,6 +25,7 @@ from kafka.admin import ConfigResource
 
 from benchmarks.fleet import Fleet, Member, Worker, counters, fleet_on
 from benchmarks.topics import Topic
+from processors.metrics import STARTED
 from streams.demo.local_kafka import LocalKafka
 from streams.demo.pipeline import clean_environment, spanjoin_command
 from streams.errors import UserError
@@ -90,24 +91,27 @@ class Chaos:
         self.shippers = [fleet.add(f"ship-{service}", self._ship(service)) for service in self.services]
         self.watcher, self.done, self.slowest_exit_s = Watcher(self.workers), Counter[str](), 0.0
         self._chance = random.Random(seed)
+        self._servers: list[Member] = []
         self._sleepers: list[threading.Timer] = []
 
-    def start(self, requests: int, duration_s: float) -> list[Member]:
-        """Start everything, and return the servers."""
-        servers, each = [], -(-requests // len(self.services))
+    def start(self, requests_per_s: float) -> None:
         for number, service in enumerate(self.services):
             (self.fleet.folder / service).mkdir()
-            options = {"seed": self._seed * 1000 + number, "host": f"host-{number}", "ranks": 1, "requests": each}
-            flags = [f"--{name}={value}" for name, value in {**options, "requests-per-s": each / duration_s}.items()]
-            server = [sys.executable, "-m", "streams.demo.server", str(self.fleet.folder / service)]
-            servers.append(self.fleet.add(f"server-{service}", [*server, *flags, "--overload-factor=1"]))
+            server = [sys.executable, "-m", "streams.demo.server", str(self.fleet.folder / service), "--ranks=1"]
+            traffic = [
+                f"--seed={self._seed * 1000 + number}",
+                f"--requests-per-s={requests_per_s / len(self.services)}",
+            ]
+            self._servers.append(self.fleet.add(f"server-{service}", [*server, *traffic, f"--host=host-{number}"]))
         for member in [*self.workers[:2], *self.shippers]:
             member.start()
         self.fleet.wait(self.workers[0].is_ready, "a worker")
-        for member in servers:
+        for member in self._servers:
             member.start()
-        self.fleet.wait(lambda: self.watcher.latest, "the first metrics")
-        return servers
+        self.fleet.wait(self.requests_seen, "the first request")
+
+    def requests_seen(self) -> float:
+        return sum(value for series, value in dict(self.watcher.latest).items() if series.startswith(STARTED.name))
 
     def strike(self, faults: int, interval_s: float) -> None:
         """Every kind of fault comes once before any comes again. Pauses last while further faults come."""
@@ -132,7 +136,11 @@ class Chaos:
         for sleeper in self._sleepers:
             sleeper.join()
 
-    def send_the_rest(self) -> None:
+    def finish(self) -> None:
+        """End the traffic, and send what is left."""
+        for server in self._servers:
+            server.check()
+            server.end(signal.SIGTERM)
         for shipper in self.shippers:
             self._end(shipper, signal.SIGTERM)
             _run([*shipper.command, "--once"])
@@ -240,13 +248,26 @@ def _compact_eagerly(fleet: Fleet) -> None:
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", default=1)
 @click.option("--services", type=click.IntRange(min=1), default=8)
-@click.option("--requests", type=click.IntRange(min=1), default=20_000, help="Of all services together.")
+@click.option(
+    "--requests",
+    type=click.IntRange(min=1),
+    default=20_000,
+    help="Traffic lasts until the faults are over and there were this many.",
+)
 @click.option("--faults", type=click.IntRange(min=0), default=50)
-@click.option("--duration", "duration_s", default=600.0, help="Seconds of traffic.")
+@click.option("--requests-per-s", default=20.0, help="Of all services together, between overloads.")
+@click.option("--interval", "interval_s", default=6.0, help="Mean seconds between two faults.")
 @click.option("--longest-pause", "longest_pause_s", default=45.0, help="Seconds for which a process is stopped.")
 @click.option("--keep", type=click.Path(path_type=Path), help="A new folder in which to leave the files and logs.")
 def main(
-    seed: int, services: int, requests: int, faults: int, duration_s: float, longest_pause_s: float, keep: Path | None
+    seed: int,
+    services: int,
+    requests: int,
+    faults: int,
+    requests_per_s: float,
+    interval_s: float,
+    longest_pause_s: float,
+    keep: Path | None,
 ) -> None:
     """Run the whole pipeline under faults, and fail unless it stays exact."""
     if keep:
@@ -255,11 +276,10 @@ def main(
         _compact_eagerly(fleet)
         chaos = Chaos(fleet, kafka, seed, services, longest_pause_s)
         with chaos.watcher.watching():
-            servers = chaos.start(requests, duration_s)
-            # Half of the time is left for the faults themselves: a broker takes seconds to restart.
-            chaos.strike(faults, interval_s=duration_s / max(faults, 1) / 2)
-            fleet.wait(lambda: all(server.succeeded for server in servers), "the servers to end", 2 * duration_s)
-            chaos.send_the_rest()
+            chaos.start(requests_per_s)
+            chaos.strike(faults, interval_s)
+            fleet.wait(lambda: chaos.requests_seen() >= requests, "the requests", 300 + requests / requests_per_s)
+            chaos.finish()
             report, problems = _verdict(chaos)
     click.echo("\n".join([*problems[:40], report]))
     sys.exit(bool(problems))

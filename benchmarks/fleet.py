@@ -36,10 +36,6 @@ class Member:
         self.process: Tethered | None = None
         self.paused = False
 
-    @property
-    def succeeded(self) -> bool:
-        return self.process is not None and self.process.poll() == 0
-
     def start(self) -> None:
         self.process = Tethered(self.command, self.log, clean_environment())
 

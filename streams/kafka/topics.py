@@ -35,6 +35,7 @@ def ensure_topics(cluster: Cluster, *, for_worker: bool = False, patience_s: flo
     with connect(cluster, patience_s) as admin:
         partitions = _ensure(admin, cluster, cluster.spans_topic, cluster.partitions, spans)
         if for_worker:
+            _check_group(admin, cluster.prefix)
             _ensure(admin, cluster, cluster.requests_topic, partitions, retention)
             _ensure(admin, cluster, cluster.dead_letters_topic, 1, retention)
             if (found := _ensure(admin, cluster, cluster.snapshots_topic, partitions, snapshots)) != partitions:
@@ -50,11 +51,21 @@ def partitions_changed(cluster: Cluster, spans: int, snapshots: int) -> UserErro
     )
 
 
+def _check_group(admin: KafkaAdminClient, group: str) -> None:
+    """Faust would wait in silence for a group that it may not join."""
+    try:
+        admin.describe_groups([group])
+    except kafka_errors.AuthorizationError as error:
+        raise UserError(f"this user may not join the consumer group {group}; check this user's ACLs") from error
+    except kafka_errors.BrokerResponseError as error:
+        log.debug("the group %s has no coordinator yet: %s", group, error)
+
+
 def _ensure(admin: KafkaAdminClient, cluster: Cluster, topic: str, partitions: int, configs: dict[str, Any]) -> int:
     (found,) = admin.describe_topics([topic])
     problem = kafka_errors.for_code(found["error_code"])
     if problem is kafka_errors.TopicAuthorizationFailedError:
-        raise UserError(f"this user may not use the topic {topic}; check its ACLs, and --topic-prefix")
+        raise UserError(f"this user may not use the topic {topic}; check this user's ACLs, and --topic-prefix")
     if problem is kafka_errors.UnknownTopicOrPartitionError:
         _create(admin, cluster, topic, partitions, configs)
     if problem is not kafka_errors.NoError:

@@ -29,7 +29,6 @@ from streams.worker.status import Status
 log = logging.getLogger(__name__)
 
 _GRACE_S = 4
-_DENIED = (kafka_errors.GroupAuthorizationFailedError, kafka_errors.TopicAuthorizationFailedError)
 
 
 def run(setup: Setup, listen: Address) -> None:
@@ -42,7 +41,7 @@ def run(setup: Setup, listen: Address) -> None:
     with serve(listen, Endpoints(status.samples, status.unhealthy, status.unready, pages)) as address:
         log.info("serving http://%s/ and http://%s/metrics", address, address)
         failure = work.run()
-    if failure and isinstance(failure.__cause__, _DENIED):
+    if failure and isinstance(failure.__cause__, kafka_errors.TopicAuthorizationFailedError):
         failure = UserError(f"the broker denies access ({failure.__cause__}); check this user's ACLs")
     if isinstance(failure, FaustError | kafka_errors.KafkaError):
         log.warning("starting afresh after a failure of the Kafka client: %s", failure)
@@ -80,6 +79,8 @@ class _Work:
         thread = threading.Thread(target=self._work, name="faust", daemon=True)
         thread.start()
         self._stop.wait()
+        # Faust's consumer thread ends with a traceback if it is stopped during an outage.
+        threading.excepthook = lambda failed: log.debug("Faust did not stop cleanly: %r", failed.exc_value)
         self._loop.call_soon_threadsafe(self._stop_agent.set)
         thread.join(_GRACE_S)
         return self._failure

@@ -34,9 +34,9 @@ def test_the_watcher_sees_a_fall_and_two_owners_but_allows_a_move():
 
 def test_the_pipeline_stays_exact_through_one_fault_of_every_kind():
     require_local_kafka()
-    short = "--services 3 --requests 600 --faults 10 --duration 40 --longest-pause 12"
+    short = "--services 3 --requests 600 --faults 10 --requests-per-s 15 --interval 2 --longest-pause 12"
     command = [sys.executable, "-m", "benchmarks.chaos", *short.split()]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.startswith("600 requests of 3 services, 10 faults,")
+    assert "requests of 3 services, 10 faults," in result.stdout

@@ -88,10 +88,20 @@ def ship(address, prefix, env, state_dir, check=True):
     return run("ship", captures.capture(PROF) / "prof", "--once", *options, env=env, check=check)
 
 
-def grant_bob(cluster, kind, operations):
-    pattern = ResourcePattern(kind, cluster.prefix, ACLResourcePatternType.PREFIXED)
+def grant_bob(cluster, on_topics, on_group):
+    rights = [
+        ACL(
+            "User:bob",
+            "*",
+            right,
+            ACLPermissionType.ALLOW,
+            ResourcePattern(kind, cluster.prefix, ACLResourcePatternType.PREFIXED),
+        )
+        for kind, rights in ((ResourceType.TOPIC, on_topics), (ResourceType.GROUP, on_group))
+        for right in rights
+    ]
     with connect(cluster) as admin:
-        admin.create_acls([ACL("User:bob", "*", each, ACLPermissionType.ALLOW, pattern) for each in operations])
+        admin.create_acls(rights)
 
 
 @pytest.mark.parametrize(("protocol", "settings"), [("SASL_SSL", scram), ("SSL", mutual), ("SASL_SSL", plain)])
@@ -99,8 +109,7 @@ def test_one_set_of_settings_serves_every_command_and_no_log_has_a_secret(kafka,
     address, env, prefix = kafka.addresses[protocol], variables(settings(pem)), f"test-{uuid.uuid4().hex}"
     if settings is plain:  # bob is no admin: he may only read and write topics that were made for him
         cluster = Cluster(kafka.address, prefix, partitions=1)
-        grant_bob(cluster, ResourceType.TOPIC, [ACLOperation.READ, ACLOperation.WRITE])
-        grant_bob(cluster, ResourceType.GROUP, [ACLOperation.READ])
+        grant_bob(cluster, [ACLOperation.READ, ACLOperation.WRITE], [ACLOperation.READ])
         ensure_topics(cluster, for_worker=True)
 
     logs = ship(address, prefix, env, tmp_path).stderr
@@ -122,7 +131,7 @@ def test_one_set_of_settings_serves_every_command_and_no_log_has_a_secret(kafka,
         ("SASL_SSL", scram, {"TLS_CA": "other-ca.pem"}, "no trusted CA has signed; give the right CA with --tls-ca"),
         ("SASL_SSL", scram, {"SASL_MECHANISM": "SCRAM-SHA-256"}, "choose another --sasl-mechanism"),
         ("SASL_SSL", scram, {"SASL_PASSWORD": None}, "--sasl-username needs a password"),
-        ("SASL_SSL", plain, {}, "check its ACLs"),
+        ("SASL_SSL", plain, {}, "check this user's ACLs"),
         ("SSL", mutual, {"TLS_CERT": None, "TLS_KEY": None}, "requires a client certificate"),
         ("SSL", mutual, {"TLS_CERT": "stranger.pem", "TLS_KEY": "stranger.key"}, "check --tls-cert and --tls-key"),
         ("SSL", mutual, {"TLS_KEY_PASSWORD": "wrong"}, "set SPANJOIN_TLS_KEY_PASSWORD"),
@@ -146,15 +155,22 @@ def test_a_worker_does_not_wait_on_a_wrong_password(kafka, pem, prefix):
         assert "rejected the user name or password" in worker.process.output
 
 
-def test_a_worker_that_may_not_join_the_group_says_so(kafka, pem, prefix):
+@pytest.mark.parametrize(
+    ("on_topics", "on_group", "cause"),
+    [
+        ([ACLOperation.READ, ACLOperation.WRITE], [], "may not join the consumer group"),
+        ([ACLOperation.WRITE], [ACLOperation.READ], "TopicAuthorizationFailed"),
+    ],
+)
+def test_a_worker_that_lacks_a_right_says_which(kafka, pem, prefix, on_topics, on_group, cause):
     cluster = Cluster(kafka.address, prefix, partitions=1)
-    grant_bob(cluster, ResourceType.TOPIC, [ACLOperation.READ, ACLOperation.WRITE])
+    grant_bob(cluster, on_topics, on_group)
     ensure_topics(cluster, for_worker=True)
 
     env = variables({**plain(pem), "LOG_LEVEL": "info"})
     with running_worker(kafka.addresses["SASL_SSL"], prefix, env=env, ready=False) as worker:
         assert worker.process.wait(120) == 1
-        assert "GroupAuthorizationFailed" in worker.process.output.splitlines()[-1]
+        assert cause in worker.process.output.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
