@@ -37,7 +37,7 @@ class Watcher:
         while not stop.is_set():
             self._poll()
             if not self._follower.behind:
-                self._has_caught_up = True
+                self._has_caught_up |= self._follower.caught_up
                 stop.wait(POLL_INTERVAL_S)
 
     def _poll(self) -> None:

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 _CONFIRM_WITHIN_S = 8
 _CONNECT_WITHIN_S = 8
-_GIVE_UP_AFTER_S = 15
+_GIVE_UP_AFTER_S = 12
+_CUT_SHORT_AFTER_S = 24
 _WAKE_EVERY_S = 0.2
 _REMIND_EVERY_S = 60
 
@@ -40,6 +41,7 @@ class Publisher:
         self._patient, self._meanwhile = patient, meanwhile
         self._producer: KafkaProducer | None = None
         self._reminded_at: float | None = None
+        self._began = 0.0
 
     def connect(self) -> None:
         """Return once the broker answers and has the topic."""
@@ -55,7 +57,7 @@ class Publisher:
             producer.close(timeout=0)
 
     def _persist(self, attempt: Callable[[], object]) -> None:
-        began = time.monotonic()
+        self._began = time.monotonic()
         while True:
             try:
                 attempt()
@@ -64,7 +66,7 @@ class Publisher:
                 self.broker_up = False
                 self.close()
                 now = time.monotonic()
-                if not self._patient and now - began > _GIVE_UP_AFTER_S:
+                if not self._patient and now - self._began > _GIVE_UP_AFTER_S:
                     raise
                 if self._patient and (self._reminded_at is None or now - self._reminded_at > _REMIND_EVERY_S):
                     log.warning("%s. Waiting for it; the rows stay in the profiler's files", error)
@@ -75,6 +77,12 @@ class Publisher:
             log.info("the broker at %s is back", self._cluster.address)
         self.broker_up, self._reminded_at = True, None
 
+    def _keep_waiting(self) -> None:
+        self._meanwhile()
+        if not self._patient and time.monotonic() - self._began > _CUT_SHORT_AFTER_S:
+            hint = "check that it is running, and that its advertised listeners can be reached from here"
+            raise BrokerUnavailableError(f"the broker at {self._cluster.address} does not answer; {hint}")
+
     def _send(self, value: bytes) -> None:
         producer, topic, address = self._connected(), self._cluster.spans_topic, self._cluster.address
         deadline = time.monotonic() + _CONFIRM_WITHIN_S
@@ -84,7 +92,7 @@ class Publisher:
                 try:
                     sent.get(_WAKE_EVERY_S)
                 except kafka_errors.KafkaTimeoutError:
-                    self._meanwhile()
+                    self._keep_waiting()
             if not sent.is_done:
                 raise kafka_errors.KafkaTimeoutError(f"no answer in {_CONFIRM_WITHIN_S} s")
             sent.get()
@@ -103,7 +111,7 @@ class Publisher:
             opening: Future[KafkaProducer] = Future()
             threading.Thread(target=self._open, args=(opening,), name="connect", daemon=True).start()
             while not wait([opening], _WAKE_EVERY_S).done:
-                self._meanwhile()
+                self._keep_waiting()
             self._producer = opening.result()
         return self._producer
 

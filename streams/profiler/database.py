@@ -21,6 +21,7 @@ Query = Callable[[sqlite3.Connection], T]
 STUCK_AFTER_S = 5.0
 _PATIENCE_S = 0.08  # longer than the writer's commit interval
 _RETRY_S = 0.002
+_CONVERSION_S = 0.25
 _WAL_FORMAT = b"\x02"
 _SIDE_FILES = ("-journal", "-wal")
 
@@ -118,6 +119,8 @@ class Database:
 
     def _read_in_place(self, look: Look, query: Query[T]) -> T:
         if look.in_wal_mode:
+            if look.wal and not look.wal.size and look.age_s < _CONVERSION_S:
+                raise BusyError  # the writer may be closing the file, and could not remove a WAL that we have open
             try:
                 return _run(f"{self._uri}?mode=ro", query)
             except sqlite3.OperationalError as error:

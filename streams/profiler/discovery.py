@@ -1,6 +1,7 @@
 """Finding profiler files as they appear, at a cost that does not grow with the number of old ones."""
 
 import logging
+import math
 import os
 import time
 from collections import deque
@@ -20,7 +21,7 @@ HOW_TO_ENABLE = (
 )
 HOW_TO_READ = "run as a member of the serving process's group"
 _TURNS_PER_POLL = 16
-_RECENT_S = 900
+_WATCHED_DIRECTORIES = 32
 _MTIME_GRAIN_S = 2
 
 
@@ -65,7 +66,7 @@ class Finder:
         if self._is_file:
             yield from filter(Path.exists, [self._root])
             return
-        due, self._recent = self._recent + self._rota.take(), []
+        due, ages_s = self._recent + self._rota.take(), {}
         for directory in due:  # grows as directories are found
             try:
                 status = directory.stat()
@@ -75,17 +76,18 @@ class Finder:
                     # A change within the same tick of the file system's clock would leave the stamp as it is.
                     self._listed[directory] = None if 0 <= age_s < _MTIME_GRAIN_S else status.st_ctime_ns
             except OSError as error:
-                age_s = _RECENT_S
+                age_s = math.inf
                 if isinstance(error, FileNotFoundError | NotADirectoryError) and directory != self._root:
                     del self._listed[directory]
                     continue
                 if directory not in self._unreadable:
                     self._unreadable.add(directory)
                     log.warning("cannot read %s: %s; check the path, and %s", directory, error.strerror, HOW_TO_READ)
-            if age_s < _RECENT_S or directory == self._root:
-                self._recent.append(directory)
-            else:
-                self._rota.add(directory)
+            ages_s[directory] = -math.inf if directory == self._root else age_s
+        newest_first = sorted(ages_s, key=ages_s.__getitem__)
+        self._recent = newest_first[:_WATCHED_DIRECTORIES]
+        for directory in newest_first[_WATCHED_DIRECTORIES:]:
+            self._rota.add(directory)
 
     def _list(self, directory: Path, due: list[Path]) -> Iterator[Path]:
         with os.scandir(directory) as entries:

@@ -70,6 +70,11 @@ class Follower:
         return sum(entry.tail.unread for entry in self._ledger.backlog())
 
     @property
+    def caught_up(self) -> bool:
+        """Whether every row that is known of has been read. A busy file is not, although `behind` may be false."""
+        return not self._ledger.backlog() and not any(map(self._is_awaited, self._active))
+
+    @property
     def lag_s(self) -> float:
         """How long ago, at most, the oldest unread row was written."""
         return self._ledger.lag_s()

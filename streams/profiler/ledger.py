@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 OLD_CAPTURE_S = 600
 SUPERSEDED_AFTER_S = 900
+_HOST_GONE_AFTER_S = 86_400  # while others went on, as when a pod has come back under a new name
 _CLOSING_MARGIN_NS = 60 * SECOND
 _WRITER_LAG_NS = 100 * MILLISECOND
 
@@ -203,7 +204,8 @@ class Ledger:
         for rank, entry in enumerate(done):
             file, (host, directory) = entry.file, entry.run
             idle = now - file.written_at > SUPERSEDED_AFTER_S
-            superseded = self._latest_run[host][1] != directory
+            host_written_at, host_directory = self._latest_run[host]
+            superseded = directory != host_directory or host_written_at < done[0].file.written_at - _HOST_GONE_AFTER_S
             crowded = rank >= self.MAX_OPEN / 2 and len(self._open) > self.MAX_OPEN / 2
             over = (idle and (superseded or crowded)) or (file.stuck and (superseded or entry.is_old))
             if self._to_end or over or file.problem or file.switched_off:

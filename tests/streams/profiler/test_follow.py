@@ -212,9 +212,10 @@ def test_an_old_capture_is_closed_once_and_then_live(tmp_path):
     assert chunks[0].watermark_ns == T0 + 2 * MILLISECOND
 
 
-def test_an_idle_file_stays_closed_when_its_host_has_a_newer_directory(tmp_path):
+def test_an_idle_file_stays_closed_when_its_host_has_a_newer_directory_or_is_long_gone(tmp_path):
     Writer(tmp_path / "old", series(3), pid=1).age(1000)
     Writer(tmp_path / "old", series(3), host="other", pid=2).age(1000)
+    Writer(tmp_path / "older", series(3), host="gone", pid=4).age(90_000)
     Writer(tmp_path / "new", series(3, T0 + 1000 * SECOND), pid=3)
     follower = Follower(tmp_path)
     drain(follower)
