@@ -146,7 +146,8 @@ class Host:
             self._play_released(self.timeline.release(self.following, now_ms, self._timeout_ms))
 
     def depends_on_time(self, now_ms: int) -> bool:
-        return self.is_silent(now_ms) or any(process.plain for process in self.following)
+        """Whether it may change without a record of its own: by falling silent, or if its watermark is our guess."""
+        return self.timeline.has_plain or self.is_silent(now_ms)
 
     def end(self) -> None:
         self._play_released(self.timeline.end(self.following))
@@ -189,6 +190,7 @@ class Host:
         elif row.tie_break < 0:
             self.milestones.lose_sight(process, row.name, row.end_ns)
         else:
+            process.lineage = process.lineage or self._succeed(process, row.end_ns)
             dialect = self._dialect(process)
             if type(dialect) is Generic and (proven := detect(row, process, self.dialect_names)):
                 dialect = self._switch(process, proven)
@@ -200,6 +202,14 @@ class Host:
             dialect = self._dialects[process.number] = BY_NAME[process.dialect](self.name, process, self.milestones)
             self._routes[process.number] = _NO_ROUTES if type(dialect) is Generic else dialect.handlers
         return self._dialects[process.number]
+
+    def _succeed(self, process: Process, at_ns: int) -> int:
+        """A process that goes on in a new file cannot measure what was open in the old one. Returns its lineage."""
+        for earlier in reversed(self.processes.values()):
+            if earlier.pid == process.pid and earlier.lineage and earlier.retired and earlier.newest_ns < at_ns:
+                self.milestones.close_all(self.milestones.legs_of(earlier), earlier.newest_ns)
+                return earlier.lineage
+        return process.number
 
     def _drop_dialect(self, process: Process) -> None:
         self._dialects.pop(process.number, None)

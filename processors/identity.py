@@ -10,7 +10,7 @@ from processors.rows import Id
 from processors.spans import SECOND
 
 HOST_SCOPE = -1
-"""The scope of ids that all of a host's processes share. Any other scope is a pid."""
+"""The scope of ids that all of a host's processes share. Any other scope is one process's lineage."""
 AFTERLIFE_NS = 30 * SECOND
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")

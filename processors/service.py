@@ -56,23 +56,28 @@ class Service:
         now_ms = self._keep_time(record.stamp_ms)
         for fault in record.faults:
             self.tally.add(RECORDS_REFUSED, fault.reason)
+        heard = self._receive(record, now_ms)
+        for host in self.hosts.values():
+            if host.following and (host in heard or host.depends_on_time(now_ms)):
+                host.advance(now_ms)
+        # One shipper that ends several hosts at once has read a gathered capture: no other host is to come.
+        self._settle(final=len(heard) > 1 and not any(host.following for host in self.hosts.values()))
+        return output
+
+    def _receive(self, record: Record, now_ms: int) -> set[Host]:
+        heard = set()
         for chunk in record.chunks:
             if host := self._host_for(chunk.source.host, chunk.source.key, record):
                 host.receive_chunk(chunk, now_ms)
+                heard.add(host)
         producers: dict[tuple[str, int], list[Span]] = defaultdict(list)
         for span in record.spans:
             producers[span.host, span.pid].append(span)
         for (name, pid), spans in producers.items():
             if host := self._host_for(name, plain_key(pid), record):
                 host.receive_spans(pid, spans, now_ms)
-        for host in self.hosts.values():
-            # A host that did not speak changes only with time: by falling silent, or if its watermark is our guess.
-            if host.following and (host.timeline.heard_ms == now_ms or host.depends_on_time(now_ms)):
-                host.advance(now_ms)
-        # One shipper that ends several hosts at once has read a gathered capture: no other host is to come.
-        is_gathered = any(chunk.source.host != record.chunks[0].source.host for chunk in record.chunks)
-        self._settle(final=is_gathered and not any(host.following for host in self.hosts.values()))
-        return output
+                heard.add(host)
+        return heard
 
     def finish(self) -> Output:
         output = self._context.output = Output()

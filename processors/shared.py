@@ -60,7 +60,11 @@ def prefill_of(leg: Leg, others: list[Request], peers: Peers) -> Request | None:
 
 
 def _may_precede(first: Leg, leg: Leg) -> bool:
-    if not first.arrived_ns or first.framework != leg.framework or (first.host, first.pid) == (leg.host, leg.pid):
+    if (
+        not first.arrived_ns
+        or first.framework != leg.framework
+        or (first.host, first.processes[0]) == (leg.host, leg.processes[0])
+    ):
         return False
     is_near = first.arrived_ns - HANDOVER_WINDOW_NS <= leg.arrived_ns <= (first.ended_ns or 2**63) + HANDOVER_WINDOW_NS
     return is_near and first.outputs <= len(first.sequences)

@@ -35,6 +35,8 @@ class Process(Struct, omit_defaults=True, eq=False):
     interrupted: bool = False
     """Rows may have been lost since the last one read."""
 
+    lineage: int = 0
+    """The number of this process's first source: rotation gives it a new file, and containers share pids."""
     gap: str = ""
     """`CLOSED` or `LOST`, from the moment `gap_ns` in the order of rows until the process resumes."""
     gap_ns: int = 0
@@ -62,6 +64,7 @@ class Timeline(Struct, omit_defaults=True):
     """As `clock_ns`, but never ahead of what a span or a shipper vouches for."""
     newest_ns: int = 0
     heard_ms: int = 0
+    has_plain: bool = False
     ended: bool = False
 
     def add_process(self, key: str, pid: int) -> Process:
@@ -71,9 +74,8 @@ class Timeline(Struct, omit_defaults=True):
 
     def note_chunk(self, process: Process, chunk: Chunk, now_ms: int) -> None:
         """Take over a chunk's position and state. Call it before the chunk's rows are held."""
-        self.heard_ms = now_ms
         if chunk.state is not SourceState.STUCK:
-            process.heard_ms = now_ms
+            process.heard_ms = self.heard_ms = now_ms
         if chunk.last_rowid < process.rowid:
             return  # a second shipper, or one that lost its cursors, knows less than we do
         if chunk.last_rowid > process.rowid:
@@ -96,7 +98,7 @@ class Timeline(Struct, omit_defaults=True):
         process.plain.advance(ends_ns)
         process.newest_ns = process.watermark_ns = process.plain.newest_ns
         process.heard_ms = self.heard_ms = now_ms
-        process.retired = False
+        self.has_plain = True
 
     def release(self, following: list[Process], now_ms: int, source_timeout_ms: int) -> list[Row]:
         """Move the clock as far as the processes allow, and return the rows that it passed."""

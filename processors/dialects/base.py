@@ -32,7 +32,7 @@ class Dialect:
 
     def __init__(self, host: str, process: Process, milestones: Milestones) -> None:
         self.host, self.process, self.milestones = host, process, milestones
-        self.scope_number = process.pid if self.has_own_ids(process) else HOST_SCOPE
+        self.scope_number = process.lineage if self.has_own_ids(process) else HOST_SCOPE
         self.scope = milestones.scope(self.scope_number)
         self.open = self.scope.open
         self.handlers = self.events()

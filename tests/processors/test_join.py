@@ -219,6 +219,26 @@ def test_a_request_that_is_caught_in_a_gap_is_open_not_slow(run, server, state, 
     assert judged(run, "ttft") == [1, 0]
 
 
+@pytest.mark.parametrize("has_neighbour", [True, False])
+def test_a_request_that_is_caught_in_a_rotation_is_reported_once_and_not_as_slow(run, server, has_neighbour):
+    neighbours = [run.file("a", 2)] if has_neighbour else []
+    server.arrive("caught")
+    run.until(100).read(100, server.file, state=SourceState.CLOSED)
+    rotated = Mindie(run)
+    rotated.respond("caught", 1500)
+    rotated.complete("caught", 1520)
+    has(*run.until(10_000, rotated.file, *neighbours).finish(), outcome="open", ttft_ms=None)
+
+
+def test_the_requests_of_a_writer_that_stays_stuck_are_given_up(run, server):
+    server.arrive("r")
+    run.until(100)
+    for _ in range(310):
+        run.now_ms += 2000
+        run.read(100, state=SourceState.STUCK)
+    has(*run.requests, outcome="open")
+
+
 def test_a_stuck_front_end_does_not_turn_completions_into_aborts(run):
     server = Vllm(run)
     rid = server.schedule("r")
@@ -250,11 +270,6 @@ def test_a_late_row_fills_an_open_request_and_creates_none(run, server):
     assert run.value("spanjoin_spans_total", fate="late") == 2
 
 
-def spans_of(file):
-    source = file.source
-    return [Span(n, start, end, d, source.host, source.pid, tid, attrs) for n, d, start, end, tid, attrs in file.lines]
-
-
 def tick(run, count):
     for _ in range(count):
         run.now_ms += 500
@@ -263,7 +278,7 @@ def tick(run, count):
 
 def test_plain_spans_may_come_in_any_order_and_are_settled_by_ticks(run, server):
     server.serve("r")
-    for span in reversed(spans_of(server.file)):
+    for span in reversed(server.file.spans()):
         run.now_ms += 10
         run.add(spans=[span])
     assert run.join.awaiting_time() == ["s"]
@@ -274,7 +289,7 @@ def test_plain_spans_may_come_in_any_order_and_are_settled_by_ticks(run, server)
 
 def test_only_a_later_span_shows_that_a_plain_producers_request_is_overdue(run, server):
     server.arrive("r")
-    run.add(spans=spans_of(server.file))
+    run.add(spans=server.file.spans())
     tick(run, 20)
     assert judged(run, "ttft") == [0, 0]
     run.add(spans=[Span("anything", ns(700_000), ns(700_000), host="a", pid=1)])
@@ -286,12 +301,12 @@ def test_only_a_later_span_shows_that_a_plain_producers_request_is_overdue(run, 
 @pytest.mark.parametrize("pid", [1, 2])
 def test_one_span_stamped_years_ahead_expires_nothing(run, server, pid):
     server.start("r")
-    run.add(spans=spans_of(server.file))
+    run.add(spans=server.file.spans())
     run.add(spans=[Span("sendResponse", ns(10**11), ns(10**11), host="a", pid=pid, attrs={"rid": "r"})])
     tick(run, 10)
     server.file.lines.clear()
     server.complete("r", 5000)
-    run.add(spans=spans_of(server.file))
+    run.add(spans=server.file.spans())
     tick(run, 3)
     has(*run.finish(), outcome="completed", ttft_ms=50, e2e_ms=5000)
     assert [refusal.reason for refusal in run.refusals] == ["far_future"]

@@ -91,6 +91,17 @@ def test_interleaving_cuts_repeats_and_restarts_change_nothing(name, seed, fault
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_the_same_rows_as_plain_spans_give_the_same_requests(name):
+    run = Run()
+    spans = sorted((span for file in files_of(name) for span in file.spans()), key=lambda span: span.end_ns)
+    for start in range(0, len(spans), 100):
+        run.now_ms += 5
+        run.add(spans=random.Random(start).sample(spans[start : start + 100], len(spans[start : start + 100])))
+    run.finish()
+    assert results(run)[0] == undisturbed(name)[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("seed", range(3))
 def test_no_loss_of_rows_gives_a_crash_or_a_negative_duration(name, seed):
     rng = random.Random(seed)

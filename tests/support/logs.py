@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from processors.join import Join
 from processors.metrics import Distribution
 from processors.rules import Rules
-from processors.spans import MILLISECOND, SECOND, Chunk, Group, Record, Source, SourceState
+from processors.spans import MILLISECOND, SECOND, Chunk, Group, Record, Source, SourceState, Span
 from streams.formats import snapshot
 
 EPOCH_NS = 1_768_442_400 * SECOND
@@ -50,6 +50,10 @@ class File:
         domain, name = event.split("/")
         start_ns, end_ns = (ns(ms + self.skew_ms) for ms in (start_ms, start_ms if end_ms is None else end_ms))
         self.lines.append(Line(name, domain, start_ns, end_ns, tid, {_KEYS.get(k, k): v for k, v in attrs.items()}))
+
+    def spans(self):
+        host, pid = self.source.host, self.source.pid
+        return [Span(name, start, end, domain, host, pid, *rest) for name, domain, start, end, *rest in self.lines]
 
     def chunk(self, after, last, watermark_ns, state=SourceState.LIVE):
         members = defaultdict(list)

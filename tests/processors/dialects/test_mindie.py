@@ -94,7 +94,13 @@ def test_a_reused_id_is_another_request(run, server, host, pid, at):
     assert [(request["host"], request["ttft_ms"]) for request in run.all()] == [("a", 50), (host, 50)]
 
 
-def test_a_restart_that_reuses_the_pid_and_id_leaves_the_earlier_request_open(run, server):
+def test_two_containers_with_one_host_name_and_pid_are_two_servers(run, server):
+    server.serve("endpoint_common_0")
+    Mindie(run).serve("endpoint_common_0", 1, ttft=60)
+    assert [request["ttft_ms"] for request in run.all()] == [50, 60]
+
+
+def test_an_id_that_arrives_again_leaves_the_earlier_request_open(run, server):
     server.arrive("endpoint_common_0")
     server.serve("endpoint_common_0", 60_000)
     assert [(request["outcome"], request["ttft_ms"]) for request in run.all()] == [("open", None), ("completed", 50)]
