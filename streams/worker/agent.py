@@ -69,7 +69,7 @@ class Agent:
         """Work until `stop` is set, then save the state and leave the group."""
         async with self._outbox.producer, self._offsets.consumer:
             work = (
-                self._run_faust(),
+                self._start_faust(),
                 self._outbox.publish_forever(),
                 _every(_LOOK_INTERVAL_S, self._look_after),
                 _every(TICK_AFTER_S / 2, self._tick),
@@ -89,13 +89,12 @@ class Agent:
         try:
             await job
         except Exception as error:
-            self._status.settled = False
+            self._status.settled, self._status.partitions = False, {}
             self._on_failure(error)
 
-    async def _run_faust(self) -> None:
+    async def _start_faust(self) -> None:
         try:
             await self._app.start()
-            await self._app.wait_until_stopped()
         except Exception as error:
             raise FaustError(repr(error)) from error
 
@@ -137,13 +136,13 @@ class Agent:
             raise FaustError(stall)
 
     async def _tick(self) -> None:
-        if self._status.unready() is None:
+        if self._status.is_owner():
             partitions = self._status.partitions.values()
-            due = [(each.number, service) for each in partitions if not each.lag for service in each.due_ticks()]
+            due = [(each.number, service) for each in partitions for service in each.due_ticks()]
             await asyncio.gather(*(self._outbox.tick(number, service) for number, service in due))
 
     async def _save(self) -> None:
-        if self._status.settled and self._status.fence.is_open(monotonic()):
+        if self._status.is_owner():
             await self._checkpoints.save(self._status.partitions.values())
 
 

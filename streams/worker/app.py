@@ -15,11 +15,12 @@ from streams.worker.fence import HEARTBEAT_S, SESSION_TIMEOUT_S
 def create_app(cluster: Cluster, state_dir: Path) -> faust.App:
     return faust.App(
         cluster.prefix,
+        env={},  # or a stray BROKER_URL would override --broker
         loop=asyncio.get_running_loop(),
         broker=[f"kafka://{address}" for address in cluster.address.split(",")],
         broker_client_id="spanjoin",
         broker_credentials=_credentials(cluster),
-        datadir=state_dir,
+        datadir=str(state_dir).replace("{", "{{").replace("}", "}}"),  # Faust takes it for a template
         store="memory://",
         table_standby_replicas=0,
         web_enabled=False,

@@ -45,7 +45,7 @@ class Partition:
         with self._lock:
             output = self._join.add(record)
         self.move_to(self.next_offset + 1)
-        self._heard_at[record.service] = self.progress_at
+        self.astray, self._heard_at[record.service] = False, self.progress_at
         return output
 
     def move_to(self, offset: int) -> None:
@@ -58,6 +58,8 @@ class Partition:
 
     def due_ticks(self) -> list[str]:
         """The services for which time must be made to pass. Each is returned at most once in `TICK_AFTER_S`."""
+        if self.lag or not self.recovered:
+            return []
         now = time.monotonic()
         self._heard_at = {service: at for service, at in self._heard_at.items() if now - at < TICK_AFTER_S}
         due = [service for service in self._join.awaiting_time() if service not in self._heard_at]

@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 
@@ -44,8 +45,10 @@ def run(setup: Setup, listen: Address) -> None:
     if failure and isinstance(failure.__cause__, kafka_errors.TopicAuthorizationFailedError):
         failure = UserError(f"the broker denies access ({failure.__cause__}); check this user's ACLs")
     if isinstance(failure, FaustError | kafka_errors.KafkaError):
-        log.warning("starting afresh after a failure of the Kafka client: %s", failure)
-        os.execv(sys.executable, sys.orig_argv)
+        if not work.was_told_to_stop:
+            log.warning("starting afresh after a failure of the Kafka client: %s", failure)
+            os.execv(sys.executable, sys.orig_argv)
+        failure = None
     # Python's exit waits for Faust's consumer thread, which may never end.
     last_resort = threading.Timer(1, os._exit, [1 if failure else 0])
     last_resort.daemon = True
@@ -57,8 +60,9 @@ def run(setup: Setup, listen: Address) -> None:
 def _prepare(setup: Setup) -> None:
     try:
         setup.state_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=setup.state_dir).close()
     except OSError as error:
-        raise UserError(f"cannot create {setup.state_dir}: {error.strerror}; choose another --state-dir") from error
+        raise UserError(f"cannot write to {setup.state_dir}: {error.strerror}; choose another --state-dir") from error
     # These log tracebacks for every passing failure. What matters of them is reported in one line.
     for name in ("faust", "mode", "aiokafka", "asyncio"):
         logging.getLogger(name).setLevel(logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.CRITICAL)
@@ -79,14 +83,20 @@ class _Work:
         thread = threading.Thread(target=self._work, name="faust", daemon=True)
         thread.start()
         self._stop.wait()
+        if self._failure:
+            self._stop.clear()  # so that a signal which comes from now on is noticed
         # Faust's consumer thread ends with a traceback if it is stopped during an outage.
         threading.excepthook = lambda failed: log.debug("Faust did not stop cleanly: %r", failed.exc_value)
         self._loop.call_soon_threadsafe(self._stop_agent.set)
         thread.join(_GRACE_S)
         return self._failure
 
+    @property
+    def was_told_to_stop(self) -> bool:
+        return self._stop.is_set()
+
     def _fail(self, error: BaseException) -> None:
-        if not self._stop.is_set():
+        if not (self._stop.is_set() or self._failure):
             self._failure = error
             self._stop.set()
 

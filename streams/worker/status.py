@@ -30,12 +30,12 @@ class Status:
 
     def samples(self) -> list[Sample]:
         partitions = self.partitions
-        if not self._is_owner():
+        if not self.is_owner():
             return []
         joined = [partition.samples() for partition in partitions.values() if partition.recovered]
         own = [sample for partition in partitions.values() for sample in _describe(partition)]
         # The process may have been paused, or a rebalance begun, while the samples were taken.
-        return [*self._merged(joined), *own] if self._is_owner() and partitions is self.partitions else []
+        return [*self._merged(joined), *own] if self.is_owner() and partitions is self.partitions else []
 
     def unready(self) -> str | None:
         if not self.fence.is_open(time.monotonic()):
@@ -61,7 +61,7 @@ class Status:
                 return f"partition {number} has input but has made no progress for {patience_s:.0f} s"
         return None
 
-    def _is_owner(self) -> bool:
+    def is_owner(self) -> bool:
         return self.settled and self.fence.is_open(time.monotonic())
 
     def _merged(self, joined: list[list[Sample]]) -> list[Sample]:

@@ -57,7 +57,7 @@ class Worker(NamedTuple):
 def running_worker(broker, prefix, *options, ready=True, env=None):
     """Each has an empty disk."""
     address = free_address()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix="{state} ") as folder:
         places = ("--broker", broker, "--topic-prefix", prefix, "--listen", address, "--state-dir", folder)
         with spawn("worker", *places, *options, env=env) as process:
             if ready:

@@ -7,6 +7,7 @@ from streams.errors import UserError
 from streams.formats.envelope import MAX_RECORD_BYTES
 from streams.kafka.connect import Cluster, connect
 from streams.kafka.topics import ensure_topics
+from tests.support.waiting import wait_for
 
 
 def settings(cluster, topic):
@@ -33,7 +34,7 @@ def test_the_snapshots_follow_the_partition_count_of_the_spans(broker, prefix):
 
     with connect(cluster) as admin:
         admin.create_partitions({cluster.spans_topic: 3})
-        admin.wait_for_topics([cluster.spans_topic])
+        wait_for(lambda: len(admin.describe_topics([cluster.spans_topic])[0]["partitions"]) == 3, "the new partition")
     with pytest.raises(UserError, match="has 3 partitions, but the state was kept for 2"):
         ensure_topics(cluster, for_worker=True)
 

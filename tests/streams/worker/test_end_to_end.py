@@ -12,7 +12,7 @@ from streams.formats import envelope
 from streams.kafka.connect import Cluster
 from tests.support import captures
 from tests.support.kafka import produce, read_topic
-from tests.support.processes import get, require_tool, run, scrape
+from tests.support.processes import free_address, get, require_tool, run, scrape
 from tests.support.prometheus import prometheus
 from tests.support.waiting import wait_for
 from tests.support.worker import TTFT_COUNT, embedded_histograms, histograms, request_spans, running_worker
@@ -20,7 +20,8 @@ from tests.support.worker import TTFT_COUNT, embedded_histograms, histograms, re
 
 @pytest.fixture(scope="module")
 def worker(broker):
-    with running_worker(broker, f"test-{uuid.uuid4().hex[:12]}", "--partitions", 2) as shared:
+    stray = {"BROKER_URL": f"kafka://{free_address()}"}  # Faust's own variables must have no effect
+    with running_worker(broker, f"test-{uuid.uuid4().hex[:12]}", "--partitions", 2, env=stray) as shared:
         yield shared
 
 

@@ -1,5 +1,8 @@
 """Workers that start where others left off. None of them has anything on its disk."""
 
+import json
+import sys
+
 import pytest
 from kafka import TopicPartition
 
@@ -9,9 +12,10 @@ from streams.formats import envelope, records, snapshot
 from streams.kafka.connect import Cluster, connect
 from streams.kafka.topics import ensure_topics
 from streams.profiler.follow import read_to_end
+from streams.worker.outbox import MAX_WAITING_BYTES
 from tests.support import captures
 from tests.support.kafka import produce, read_topic
-from tests.support.processes import scrape
+from tests.support.processes import background, free_address, scrape, wait_until_ready
 from tests.support.waiting import wait_for
 from tests.support.worker import TTFT_COUNT, embedded_histograms, histograms, request_spans, running_worker, send
 
@@ -163,3 +167,41 @@ def test_requests_are_confirmed_before_the_snapshot_that_follows_them(cluster):
         samples = Join(Rules(), snapshot.decode(record.value).state).samples()
         finished = sum(sample.value for sample in samples if sample.metric.name == "llm_requests_finished_total")
         assert finished <= sum(at_ms <= record.timestamp for at_ms in published_ms)
+
+
+def test_records_that_are_dropped_while_the_outbox_is_full_are_fetched_again(cluster):
+    size = 256 * 1024
+    count = 2 * MAX_WAITING_BYTES // size
+    produce(cluster.address, cluster.spans_topic, [(b"chat", b"x" * size)] * count)
+
+    def refused_offsets():
+        return {json.loads(each.value)["offset"] for each in read_topic(cluster.address, cluster.dead_letters_topic)}
+
+    with start(cluster) as worker:
+        assert worker.total("spanjoin_records_refused_total") == count
+        wait_for(lambda: refused_offsets() == set(range(count)), "a dead letter for every record")
+
+
+CRASHING_ONCE = """
+import os, faust, streams.cli
+
+async def crash(app):
+    os.environ["HAS_CRASHED"] = "1"
+    await app.crash(RuntimeError("broken on purpose"))
+
+if "HAS_CRASHED" not in os.environ:
+    faust.App.on_started = crash
+streams.cli.main()
+"""
+
+
+def test_a_worker_starts_afresh_when_faust_crashes(cluster):
+    send_requests(cluster, [0, 5])
+    address, options = free_address(), ("--broker", cluster.address, "--topic-prefix", cluster.prefix)
+    with background([sys.executable, "-c", CRASHING_ONCE, "worker", *options, "--listen", address]) as process:
+        wait_for(lambda: "starting afresh" in process.output, lambda: process.output)
+        wait_until_ready(address, process)
+
+        assert scrape(address).total(TTFT_COUNT) >= 1
+        assert "broken on purpose" in process.output
+        assert "Traceback" not in process.output
