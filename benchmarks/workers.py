@@ -25,7 +25,7 @@ from streams.formats import envelope
 
 WORKER = "`worker`"
 HOSTS = 40
-_SHARED_PARTITIONS = 4
+_SHARED_PARTITIONS = 2
 
 
 def series(exposition: str, name: str) -> list[float]:

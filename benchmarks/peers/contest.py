@@ -17,7 +17,7 @@ from streams.demo.local_kafka import KAFKA_VERSION
 from streams.errors import UserError
 
 KAFKA_STREAMS = "Kafka Streams, logged store"
-_FAUST_SHARE = 1 / 20  # of the requests: the whole capture would take it minutes a run
+_FAUST_SHARE = 1 / 40  # of the requests: the whole capture would take it minutes a run
 _SPANS = """
 SELECT end_time, json_object(
     'name', name, 'start_ns', timestamp, 'end_ns', end_time, 'domain', cat,
