@@ -163,7 +163,8 @@ def test_a_stall_pages_and_resolves_and_every_query_of_grafana_has_data(broker, 
         floor = ["--profiler-config", full / "config.json", "--min-free=1000TB"]
         start(spawn(*ship, full, "--service=full", "--listen", paused_at, *floor))
         start(SimulatedServer(overloaded, OVERLOADED))
-        watch = start(spawn("watch", overloaded, "--service=overloaded", "--listen", watch_at, "--request-timeout=5"))
+        start(spawn(*ship, overloaded, "--service=overloaded"))
+        watch = start(spawn("watch", overloaded, "--service=expiring", "--listen", watch_at, "--request-timeout=5"))
         for name in ("mindie-pd", "vllm-pressure"):
             again = ["--to-broker", broker, "--to-prefix", prefix, "--shift-to-now", "--speed=0.3"]
             start(spawn("replay", capture(name) / "prof", "--service", name, *again))
@@ -194,6 +195,6 @@ def test_a_stall_pages_and_resolves_and_every_query_of_grafana_has_data(broker, 
 
             wait_for(all_answered, lambda waiting=waiting: f"data for {list(waiting)}", timeout_s=90)
             services = server.api("label/service/values", **{"match[]": LAST_EXPORTED})
-            assert set(services) == {"chat", "overloaded", "faulty", "mindie-pd", "vllm-pressure"}
+            assert set(services) == {"chat", "overloaded", "expiring", "faulty", "mindie-pd", "vllm-pressure"}
             assert {rule["health"] for group in server.api("rules")["groups"] for rule in group["rules"]} == {"ok"}
     print(f"From the stall to the page: {paged_s - stalled_s:.1f} s")
