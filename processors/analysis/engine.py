@@ -64,9 +64,9 @@ class Engine:
         """
         self.steps.sort(key=lambda step: step.start_ns)
         starts = [*(step.start_ns for step in self.steps), MAX_TIME_NS, MAX_TIME_NS]
-        last_chunks = {
-            own.leg: step for step in self.steps for own in step.prefills if step.start_ns < own.leg.token_ns
-        }
+        # With n>1, the first token may have come from another sequence's step.
+        chunks = ((own.leg, step) for step in self.steps for own in step.prefills if not own.leg.forked)
+        last_chunks = {leg: step for leg, step in chunks if step.start_ns < leg.token_ns}
         for step, next_ns, next_but_one_ns in zip(self.steps, starts[1:], starts[2:], strict=False):
             tokens_ns = [own.leg.token_ns for own in step.prefills if last_chunks.get(own.leg) is step]
             step.end_ns = min(*tokens_ns, next_but_one_ns) if tokens_ns else min(step.end_ns, next_ns)

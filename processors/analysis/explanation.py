@@ -88,7 +88,8 @@ def explain(life: Life, history: History) -> Explanation:
     for leg in life.legs:
         engine = history.engine_of(leg)
         token_ns = leg.token_ns or next((front.token_ns for front in life.legs if front.serial == leg.front), 0)
-        segments += _segments(leg, token_ns, engine.pid if engine else leg.pid, is_split)
+        own = _segments(leg, token_ns, engine.pid if engine else leg.pid, is_split)
+        segments += sorted(own, key=lambda segment: segment.start_ns)
         if engine:
             stretches = _stretches(leg, token_ns)
             waits += [_account(stage, leg, engine, start, end) for stage, start, end in stretches if 0 < start < end]

@@ -17,6 +17,7 @@ _TICK_STEPS_S = (0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 
 _DAY_S = 86_400
 _MOST_TICKS = 5
 _BINS_PER_DECADE = 10
+_MOST_DECADES = 4
 _LEAST_MS = 0.1
 _MOST_BARS = 300
 
@@ -104,7 +105,7 @@ def distribution(title: str, values_ms: Iterable[float]) -> Chart:
     first, last = (pick(counts, default=0) // _BINS_PER_DECADE for pick in (min, max))
     places = range(first * _BINS_PER_DECADE, (last + 1) * _BINS_PER_DECADE)
     top, y_ticks = _scale(max(counts.values(), default=0), COUNT)
-    decades = range(first, last + 2, math.ceil((last + 1 - first) / _MOST_TICKS))
+    decades = range(first, last + 2, math.ceil((last + 1 - first) / _MOST_DECADES))
     x_ticks = [Mark(100 * (decade - first) / (last + 1 - first), _round_duration(10**decade)) for decade in decades]
     notes = [f"{_edge(place)} to {_edge(place + 1)}: {counted(counts[place], 'request')}" for place in places]
     shapes = [Shape("requests", "columns", _columns(counts, places, top))] if counts else []
@@ -127,21 +128,15 @@ class Waterfall:
     def bar(self, style: str, start_ns: int, end_ns: int) -> Bar:
         return Bar(style, _x(start_ns, self._bins), _x(end_ns, self._bins) - _x(start_ns, self._bins))
 
-    def batches(self, wait: Wait) -> list[Bar]:
-        """The engine's steps. Where they are too many to draw, only the longest are."""
-        longest = sorted(wait.steps, key=lambda step: step.start_ns - step.end_ns)[:_MOST_BARS]
-        return [
-            self.bar(
-                "own"
-                if any(own.leg is wait.leg for own in step.prefills)
-                else "other"
-                if step.prefills
-                else "decoding",
-                max(step.start_ns, wait.start_ns),
-                min(step.end_ns, wait.end_ns),
-            )
-            for step in longest
-        ]
+    def batches(self, wait: Wait) -> Iterator[Bar]:
+        """The engine's steps, as seen at even intervals, since a wait may have thousands."""
+        interval_ns = self._bins.width_ns // _MOST_BARS + 1
+        moments_ns = range(wait.start_ns, wait.end_ns, interval_ns)
+        for steps, run in groupby(moments_ns, lambda at_ns: wait.engine.steps_during(at_ns, at_ns + 1)):
+            if steps:
+                prompts, seen_ns = [own.leg for own in steps[0].prefills], list(run)
+                style = "own" if wait.leg in prompts else "other" if prompts else "decoding"
+                yield self.bar(style, seen_ns[0], min(seen_ns[-1] + interval_ns, wait.end_ns))
 
 
 def _x(at_ns: float, bins: Bins) -> float:
@@ -179,7 +174,7 @@ def _time_ticks(bins: Bins, zone: ZoneInfo) -> Iterator[Mark]:
     local_ns = bins.start_ns + (round(offset.total_seconds()) * SECOND if offset else 0)
     for at_ns in range(bins.start_ns + -local_ns % step_ns, bins.end_ns + 1, step_ns):
         date = _date(at_ns, zone)
-        precision = "milliseconds" if step_s < 1 else "seconds" if step_s < 60 else "minutes"
+        precision = "milliseconds" if step_s < 1 else "seconds"
         yield Mark(_x(at_ns, bins), date.time().isoformat(precision) if step_s < _DAY_S else date.date().isoformat())
 
 

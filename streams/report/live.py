@@ -26,6 +26,7 @@ _WINDOW_NS = SLOTS * SLOT_NS
 @dataclass
 class _Host:
     in_flight: Counter[str] = field(default_factory=Counter)
+    queue_depth: float | None = None
     oldest_waiting_ms: float | None = None
     kv_usage: float | None = None
     newest_span_ns: int | None = None
@@ -97,6 +98,8 @@ def _hosts(samples: Iterable[Sample]) -> dict[str, dict[str, _Host]]:
             host.in_flight[labels[2]] = int(value)
         elif metric is metrics.OLDEST_WAITING:
             host.oldest_waiting_ms = value * 1000 or None
+        elif metric is metrics.QUEUE_DEPTH and labels[-1] == "waiting":
+            host.queue_depth = value + (host.queue_depth or 0)
         elif metric is metrics.KV_USAGE:
             host.kv_usage = max(value, host.kv_usage or 0)
         elif metric is metrics.NEWEST_SPAN:

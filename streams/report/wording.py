@@ -102,23 +102,27 @@ def title(wait: Wait) -> str:
 
 
 def verdict(wait: Wait) -> str:
-    """One sentence on where most of the time went."""
+    """Where most of the time went and, if that kept the request from running, whether the cache had room."""
     work = max(wait.spent_ns, key=wait.spent_ns.__getitem__)
-    share = percent(wait.spent_ns[work] / wait.length_ns)
-    if work is Work.OWN_PREFILL:
-        return f"{share} of this time went to its own prefill{_size(wait.leg)}."
+    spent_ns, is_running = wait.spent_ns[work], wait.stage is Stage.OUTPUT
     if work is Work.NOTHING:
-        return f"For {share} of this time no step was running: look at the server's processes, not at its load."
+        return f"For {percent(spent_ns / wait.length_ns)} of this time no step was running."
+    if work is Work.OWN_PREFILL:
+        return f"{percent(spent_ns / wait.length_ns)} of this time went to its own prefill{_size(wait.leg)}."
     if work is Work.DECODE:
-        if wait.stage is Stage.OUTPUT:
-            return f"{share} of this time went to decode steps."
-        is_full = max(wait.kv_usage, default=0) >= _NEARLY_FULL
-        return f"{share} of this time went to decoding other requests{', with the KV cache nearly full' * is_full}."
-    leg, spent_ns = wait.culprits_ns[0]
-    if spent_ns > wait.spent_ns[work] / 2:
-        return f"{percent(spent_ns / wait.length_ns)} of this time went to the prefill of {leg.request_id}{_size(leg)}."
-    others = counted(len(wait.culprits_ns), "other request")
-    return f"{share} of this time went to the prefill of {others}, above all {leg.request_id}{_size(leg)}."
+        cause = "decode steps" if is_running else "decoding other requests"
+    else:
+        leg, culprit_ns = wait.culprits_ns[0]
+        cause = f"the prefill of {counted(len(wait.culprits_ns), 'other request')}"
+        if culprit_ns > spent_ns / 2:
+            cause, spent_ns = f"the prefill of {leg.request_id}{_size(leg)}", culprit_ns
+        elif culprit_ns > spent_ns / 4:
+            cause += f", above all {leg.request_id}{_size(leg)}"
+    was_full = not is_running and max(wait.kv_usage, default=0) >= _NEARLY_FULL
+    return (
+        f"{percent(spent_ns / wait.length_ns)} of this time went to {cause}."
+        + " The KV cache was nearly full." * was_full
+    )
 
 
 def facts(wait: Wait) -> Iterator[tuple[str, str]]:
