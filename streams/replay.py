@@ -1,5 +1,6 @@
 """Feeding a whole source through the join, to sinks that each make one kind of output."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from processors.observer import Observer
 from processors.rules import Rules
 from processors.spans import Record
 from streams.errors import ThrottledLog
-from streams.sources import Input
+from streams.sources import Input, ProfilerFiles
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,15 @@ class RequestLines(Sink):
 
 
 def run(source: Input, rules: Rules, sinks: Sequence[Sink]) -> None:
+    # Rows come by the ten thousand and form no cycles, so at its default pace the collector searches in vain.
+    gc.set_threshold(100_000)
     observer = next((sink.observer for sink in sinks if sink.observer is not None), None)
     playback, warnings = Playback(rules, source.window, observer), ThrottledLog(log)
 
     def deliver(output: Output) -> None:
         for refusal in output.refusals:
-            warnings.warning(refusal.reason, "refused %r of %r: %s", refusal.position, refusal.host, refusal.reason)
+            if not (refusal.by_reader and isinstance(source, ProfilerFiles)):
+                warnings.warning(refusal.reason, "%s", refusal)
         for request in output.finished:
             for sink in sinks:
                 sink.request(request)

@@ -143,6 +143,10 @@ def topic_source(cluster: Cluster, topic: str) -> str:
     return f"{KAFKA_SCHEME}{cluster.address}/{topic}"
 
 
+def is_pipe(name: str) -> bool:
+    return name == "-" or Path(name).is_fifo() or Path(name).is_char_device()
+
+
 def open_source(name: str, window: Window, service: str | None, cluster: Cluster) -> Input:
     """Tell what kind of SOURCE `name` is. Files are told by their content."""
     if name.lower().startswith(KAFKA_SCHEME):
@@ -154,7 +158,7 @@ def open_source(name: str, window: Window, service: str | None, cluster: Cluster
         return Topic(name, window, service, cluster, topic.strip("/") or cluster.spans_topic)
     path = Path(name)
     with _reading(name):
-        if name == "-" or path.is_fifo() or path.is_char_device():
+        if is_pipe(name):
             return JsonLines(name, window, service)
         if path.is_dir():
             return ProfilerFiles(name, window, service)

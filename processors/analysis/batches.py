@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from processors.analysis.frames import dates, number, timed, times, within
-from processors.analysis.kvcache import Blocks, blocks
-from processors.analysis.naming import Names, ids
+from processors.analysis.kvcache import Blocks, Gauges
+from processors.analysis.naming import Names, entries, renamed
 from processors.analysis.rows import Process, Row, Rows
 from processors.analysis.window import Window
 from processors.spans import MILLISECOND
@@ -49,13 +49,14 @@ class Batches:
         self._rows, self._names = rows, names
         self._steps: dict[tuple[str, ...], list[_Step]] = defaultdict(list)
         self._numbered: set[Process] = set()
+        self._scheduled: list[tuple[Process, tuple[Any, ...]]] = []
         for row in self._scheduling():
             if "batchType" in row.attrs:
                 self._numbered.add(row.process)
-            listed = names.entries(row)
-            kind = self._type(row, listed)
-            step = _Step(row.at_ns, row.process.host, kind, _mix(listed, kind))
-            self._steps[row.process.service, *ids(listed)].append(step)
+            ids, kind = names.ids(row), self._type(row)
+            step = _Step(row.at_ns, row.process.host, kind, _mix(entries(row), kind))
+            self._steps[row.process.service, *ids].append(step)
+            self._scheduled.append((row.process, _cells(row, ids, kind, step.mix)))
         for steps in self._steps.values():
             steps.sort(key=_AT)
 
@@ -64,12 +65,12 @@ class Batches:
         speculating = any("specDecoding" in names for names in self._rows.names.values())
         runs = _by_process(self._rows.select(["modelRunnerExec"] if speculating else []))
         found = []
-        for row in self._scheduling():
-            status = _first_from(statuses[row.process], row.at_ns) or next(reversed(statuses[row.process]), None)
-            found.append((*self._describe(row), *(blocks(status) if status else Blocks()), None, None))
+        for process, cells in self._scheduled:
+            status = _first_from(statuses[process], cells[0]) or next(reversed(statuses[process]), None)
+            found.append((*cells, *(Gauges.of(status).blocks() if status else Blocks()), None, None))
         for row in self._rows.select(EXECUTION):
             run = _first_from(runs[row.process], row.end_ns) if row.name == "specDecoding" else None
-            found.append((*self._describe(row), *Blocks(), *_acceptance(row, run)))
+            found.append((*self._execution(row), *Blocks(), *_acceptance(row, run)))
         described = ["name", "res_list", "batch_type", "prof_id", "batch_size", *Mix._fields, "dp_rank"]
         acceptance = ["accepted_ratio", "accepted_ratio_per_pos"]
         table = _with_times(within(timed(found, [*described, *Blocks._fields, *acceptance]), window), 1000)
@@ -87,10 +88,10 @@ class Batches:
     def forward(self, window: Window) -> pd.DataFrame:
         found, numbers = [], {process: index for index, process in enumerate(self._rows.names)}
         for row in self._rows.select([FORWARD]):
-            process, listed = row.process, self._names.entries(row)
-            if listed and (step := self._step(row, listed)):
+            process, ids = row.process, self._names.ids(row)
+            if ids and (step := self._step(row, ids)):
                 whose = (numbers[process], process.name, process.host)
-                found.append((*times(row), len(listed), step.batch_type, row.attrs.get("dp_rank"), *whose))
+                found.append((*times(row), len(ids), step.batch_type, row.attrs.get("dp_rank"), *whose))
         table = timed(found, ["batch_size", "batch_type", "dp_rank", "process", "prof_id", "hostname"])
         of_process, first_ns = table.groupby("process"), table.groupby("hostname")["at_ns"].transform("min")
         table["name"] = FORWARD
@@ -111,35 +112,39 @@ class Batches:
         }
         return (row for row in self._rows.select(SCHEDULING) if row.name == chosen[row.process])
 
-    def _step(self, row: Row, listed: list[Any]) -> _Step | None:
+    def _step(self, row: Row, ids: list[str]) -> _Step | None:
         """The latest scheduling span before the row with the same ids. Ids repeat across hosts, so its own is first."""
-        steps = self._steps.get((row.process.service, *ids(listed)))
+        steps = self._steps.get((row.process.service, *ids))
         if not steps:
             return None
         before = bisect_right(steps, row.at_ns, key=_AT)
         own = (steps[index] for index in reversed(range(before)) if steps[index].host == row.process.host)
         return next(own, steps[max(before - 1, 0)])
 
-    def _type(self, row: Row, listed: list[Any]) -> str | None:
+    def _type(self, row: Row) -> str | None:
         if row.process in self._numbered:
             code = number(row.attrs.get("batchType"))
             return None if code is None else _MINDIE_TYPES.get(int(code), "Other")
         if row.attrs.get("batch_type") is not None:
             return str(row.attrs["batch_type"])
-        firsts = {entry["iter"] == 0 for entry in listed if isinstance(entry, dict) and "iter" in entry}
+        firsts = {entry["iter"] == 0 for entry in entries(row) if isinstance(entry, dict) and "iter" in entry}
         if firsts and "decodeRes" in self._rows.names[row.process]:
             return "Decode"  # on a decode host, `iter` starts again at 0
         return ", ".join(kind for kind, first in (("Prefill", True), ("Decode", False)) if first in firsts) or None
 
-    def _describe(self, row: Row) -> tuple[Any, ...]:
-        listed, process = self._names.entries(row), row.process
-        kind = self._type(row, listed)
-        step = None if kind else self._step(row, listed)
-        mix = _mix(listed, step.batch_type if step else kind)
-        if step and mix.total_scheduled_tokens is None:
-            mix = Mix(step.mix.prefill_batch_size, step.mix.decode_batch_size)
-        text, size = (repr(listed), len(listed)) if "rid" in row.attrs else (None, None)
-        return *times(row), row.name, text, kind, process.name, size, *mix, process.meta.get("dpRankId")
+    def _execution(self, row: Row) -> tuple[Any, ...]:
+        ids, kind = self._names.ids(row), self._type(row)
+        step = None if kind else self._step(row, ids)
+        if step is None:
+            return _cells(row, ids, kind, _mix(entries(row), kind))
+        # MindIE's `Execute` repeats its step's entries. A worker's span has only the ids, and so no tokens.
+        is_bare = not any(isinstance(entry, dict) and len(entry) > 1 for entry in entries(row))
+        return _cells(row, ids, kind, Mix(*step.mix[:2]) if is_bare else step.mix)
+
+
+def _cells(row: Row, ids: list[str], batch_type: str | None, mix: Mix) -> tuple[Any, ...]:
+    text, size = (repr(renamed(entries(row), ids)), len(ids)) if "rid" in row.attrs else (None, None)
+    return *times(row), row.name, text, batch_type, row.process.name, size, *mix, row.process.meta.get("dpRankId")
 
 
 def _mix(listed: list[Any], batch_type: str | None) -> Mix:

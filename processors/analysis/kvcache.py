@@ -1,17 +1,27 @@
 """kvcache.csv: the state of the KV cache at each event that tells of it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import pandas as pd
 
 from processors.analysis.frames import dates, number, timed, times, within
-from processors.analysis.naming import Names, ids
+from processors.analysis.naming import Names
 from processors.analysis.rows import Process, Row, Rows
 from processors.analysis.window import Window
 
 DOMAINS = ("KVCache", "Schedule.KVCache")
 _V0_NAMES = ("blocks", "GetCacheHitRate")
+_ATTRIBUTES = {
+    "TotalBlocks=": "total",
+    "deviceBlock=": "device",
+    "FreeBlocks=": "free",
+    "FreeBlocksBefore=": "before",
+    "FreeBlocksAfter=": "after",
+    "AllocatedBlocks=": "allocated",
+    "UsagePercent=": "usage",
+}
 
 
 class Blocks(NamedTuple):
@@ -23,51 +33,68 @@ class Blocks(NamedTuple):
     kvcache_usage_rate: float | None = None
 
 
-def blocks(row: Row, capacity: float | None = None) -> Blocks:
-    """What one event says, given the size of the cache where the event leaves it out."""
-    attrs = row.attrs
-    total = number(attrs.get("TotalBlocks=")) or capacity
-    free = number(attrs.get("FreeBlocksAfter=", attrs.get("FreeBlocks=", attrs.get("deviceBlock="))))
-    used = total - free if total and free is not None else None
-    change, before = number(attrs.get("AllocatedBlocks=")), number(attrs.get("FreeBlocksBefore="))
-    if change is None and before is not None and free is not None:
-        change = before - free
-    allocated, freed = (None, None) if change is None else (max(change, 0), max(-change, 0))
-    rate = number(attrs.get("UsagePercent="))
-    if rate is None:
-        rate = used / total if total and used is not None else None
-    elif rate > 1:
-        rate /= 100
-    return Blocks(total, used, free, allocated, freed, rate)
+class Gauges(NamedTuple):
+    """What one event says."""
+
+    total: float | None = None
+    device: float | None = None
+    free: float | None = None
+    before: float | None = None
+    after: float | None = None
+    allocated: float | None = None
+    usage: float | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> "Gauges":
+        return cls(**{_ATTRIBUTES[key]: number(value) for key, value in row.attrs.items() if key in _ATTRIBUTES})
+
+    def blocks(self, capacity: float | None = None) -> Blocks:
+        """`capacity` is the size of the cache, for an event that leaves it out."""
+        total = self.total or capacity
+        free = next((count for count in (self.after, self.free, self.device) if count is not None), None)
+        used = total - free if total and free is not None else None
+        change = self.allocated
+        if change is None and self.before is not None and free is not None:
+            change = self.before - free
+        allocated, freed = (None, None) if change is None else (max(change, 0), max(-change, 0))
+        if self.usage is None:
+            rate = used / total if total and used is not None else None
+        else:
+            rate = self.usage / 100 if self.usage > 1 else self.usage
+        return Blocks(total, used, free, allocated, freed, rate)
 
 
 def kvcache(rows: Rows, names: Names, window: Window) -> pd.DataFrame:
-    capacities, by_request = _survey(rows)
-    found = []
-    for row in rows.select(domains=DOMAINS):
-        if row.name != "CacheHitRate":
-            counts_blocks = rows.names[row.process].isdisjoint(_V0_NAMES)  # vLLM v0's `deviceBlock=` counts sequences
-            state = blocks(row, capacities.get(row.process)) if counts_blocks else Blocks()
-            found.append((*times(row), ",".join(ids(names.entries(row))) if by_request else None, row.name, *state))
-    table = within(timed(found, ["rid", "name", *Blocks._fields]), window)
+    events = [
+        ((*times(row), ",".join(names.ids(row)), row.name), (row.process, Gauges.of(row)))
+        for row in rows.select(domains=DOMAINS)
+        if row.name != "CacheHitRate"
+    ]
+    reports = dict.fromkeys(report for _, report in events)  # few, and each comes up many times
+    capacities, by_request = _survey(rows, reports)
+    states = {}
+    for process, gauges in reports:
+        counts_blocks = rows.names[process].isdisjoint(_V0_NAMES)  # vLLM v0's `deviceBlock=` counts sequences
+        states[process, gauges] = gauges.blocks(capacities.get(process)) if counts_blocks else Blocks()
+    table = within(timed((head + states[report] for head, report in events), ["rid", "name", *Blocks._fields]), window)
     table = table.assign(start_time=dates(table["at_ns"]), device_kvcache_left=table["free_blocks"])
     if by_request:
         return table[["rid", "name", "start_time", "device_kvcache_left", "kvcache_usage_rate"]]
     return table[["name", "start_time", *Blocks._fields]]
 
 
-def _survey(rows: Rows) -> tuple[dict[Process, float], bool]:
+def _survey(rows: Rows, reports: Iterable[tuple[Process, Gauges]]) -> tuple[dict[Process, float], bool]:
     """The size of each process's cache, and whether the capture calls for the layout with a row for each request.
 
     Where no size is stated, it is the most blocks that were ever free.
     """
     stated: dict[Process, float] = {}
     most_free: dict[Process, float] = defaultdict(int)
-    for row in rows.select(domains=DOMAINS):
-        if total := number(row.attrs.get("TotalBlocks=")):
-            stated[row.process] = total
-        elif (free := number(row.attrs.get("deviceBlock="))) is not None:
-            most_free[row.process] = max(most_free[row.process], free)
+    for process, gauges in reports:
+        if gauges.total:
+            stated[process] = gauges.total
+        elif gauges.device is not None:
+            most_free[process] = max(most_free[process], gauges.device)
     allocating = [process for process in most_free if not rows.names[process].isdisjoint(("Allocate", "AppendSlot"))]
     for process in allocating:
         configured = process.meta.get("npuBlockNum", "")

@@ -22,15 +22,9 @@ class Names:
         self._arrived = {(row.process.service, rid) for row in rows.select(ARRIVALS) for rid in ids(entries(row))}
         self._known: dict[Process, dict[str, str]] = {}
 
-    def entries(self, row: Row) -> list[Any]:
-        """The row's list of ids or of objects, with the ids replaced."""
+    def ids(self, row: Row) -> list[str]:
         known = self._known_to(row.process)
-        named = []
-        for entry in entries(row):
-            rid = str(entry.get("rid") if isinstance(entry, dict) else entry)
-            name = known.get(rid) or known.setdefault(rid, self._external(row.process.service, rid))
-            named.append({**entry, "rid": name} if isinstance(entry, dict) else name)
-        return named
+        return [known.get(rid) or self._learn(known, row.process.service, rid) for rid in ids(entries(row))]
 
     def _known_to(self, process: Process) -> dict[str, str]:
         if process not in self._known:
@@ -40,9 +34,10 @@ class Names:
             self._known[process] = dict(self._links.get(own) or self._links.get(parents, {}))
         return self._known[process]
 
-    def _external(self, service: str, rid: str) -> str:
+    def _learn(self, known: dict[str, str], service: str, rid: str) -> str:
         bare = without_suffix(rid)
-        return bare if (service, rid) not in self._arrived and (service, bare) in self._arrived else rid
+        known[rid] = bare if (service, rid) not in self._arrived and (service, bare) in self._arrived else rid
+        return known[rid]
 
 
 def entries(row: Row) -> list[Any]:
@@ -52,3 +47,9 @@ def entries(row: Row) -> list[Any]:
 
 def ids(listed: list[Any]) -> list[str]:
     return [str(entry.get("rid") if isinstance(entry, dict) else entry) for entry in listed]
+
+
+def renamed(listed: list[Any], new_ids: list[str]) -> list[Any]:
+    """A list of ids or of objects, with other ids."""
+    pairs = zip(listed, new_ids, strict=True)
+    return [{**entry, "rid": rid} if isinstance(entry, dict) else rid for entry, rid in pairs]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from processors.analysis import batches, kvcache, naming
 from processors.analysis.frames import dates, frame, number, timed, times, within
-from processors.analysis.naming import Names, ids
+from processors.analysis.naming import Names
 from processors.analysis.rows import Groups, Row, Rows
 from processors.analysis.window import Window
 from processors.finished import FinishedRequest
@@ -91,9 +91,10 @@ def _request_status(rows: Rows, window: Window) -> pd.DataFrame:
     found = []
     for row in rows.select(domains=["Schedule"]):
         if queue := _queue_of(row):
-            sizes = [number(row.attrs.get("QueueSize=")) if queue == column else None for column in _QUEUES]
-            found.append((*times(row), row.process.host, row.process.pid, *sizes))
-    table = timed(found, ["hostuid", "pid", *_QUEUES])
+            found.append((*times(row), row.process.host, row.process.pid, queue, number(row.attrs.get("QueueSize="))))
+    table = timed(found, ["hostuid", "pid", "queue", "size"])
+    for queue in _QUEUES:
+        table[queue] = table["size"].where(table["queue"] == queue)
     first_ns = table.groupby("pid")["at_ns"].transform("min")
     table["start_datetime"] = dates(table["at_ns"])
     table["relative_timestamp(ms)"] = ((table["at_ns"] - first_ns) / MILLISECOND).round(2)
@@ -105,7 +106,7 @@ def _request_status(rows: Rows, window: Window) -> pd.DataFrame:
 def _pd_split_kvcache(rows: Rows, names: Names, window: Window) -> pd.DataFrame:
     attributes = ("rank", "block_tables", "batch_seq_len")
     found = (
-        (*times(row), row.domain, ",".join(ids(names.entries(row))), *map(row.attrs.get, attributes))
+        (*times(row), row.domain, ",".join(names.ids(row)), *map(row.attrs.get, attributes))
         for row in rows.select(domains=["PullKVCache"])
         if row.name == "PullKVCache"
     )
@@ -126,7 +127,7 @@ def _pd_split_kvcache(rows: Rows, names: Names, window: Window) -> pd.DataFrame:
 def _pd_split_communication(rows: Rows, names: Names, window: Window) -> pd.DataFrame:
     events: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for row in rows.select(domains=_HANDOVER_DOMAINS):
-        for rid in ids(names.entries(row)):
+        for rid in names.ids(row):
             latest = events[rid, row.process.service]
             latest[row.name] = max(row.at_ns, latest.get(row.name, 0))
     found = (

@@ -15,7 +15,7 @@ from streams.options import duration, option, rules_options
 from streams.rehearsal import rehearse
 from streams.replay import Job, RequestLines, Sink, run
 from streams.report.summary import Summary
-from streams.sources import Input, Topic, source_options
+from streams.sources import Input, Topic, is_pipe, source_options
 from streams.staging import staged
 from streams.timezones import timezone_option
 
@@ -75,22 +75,23 @@ def replay(
     SOURCE is a profiler directory or file, a capture file, a JSON Lines file of spans (- for standard input), or
     kafka://HOST:PORT[/TOPIC].
     """
-    if to_broker and not out:
+    if not (out or to_broker):
+        raise UserError("give --out DIR, for reports, or --to-broker HOST:PORT, for a rehearsal")
+    if out and to_broker and is_pipe(source.name):
+        raise UserError("a pipe can be read only once; give either --out or --to-broker, or save it to a file first")
+    if out:
+        summary, names = Summary(), sorted({"jsonl"}.union(*formats), key=FORMATS.index)
+        with staged(out) as folder:
+            job = Job(source, rules, folder, timezone)
+            run(source, rules, [summary, *(_sink(name, job, step) for name in names)])
+            written = sorted(file.name for file in folder.iterdir())
+        click.echo("\n".join([*summary.lines(), f"Wrote to {out}: {', '.join(written)}"]))
+        if stale := sorted(file.name for file in out.glob("*.csv") if "csv" in names and file.name not in written):
+            click.echo(f"Not from this run: {', '.join(stale)}")
+    if to_broker:
         stage = replace(cluster, address=to_broker, prefix=to_prefix or _prefix(source, cluster))
         click.echo(f"Publishing to {stage.spans_topic}; give a worker --topic-prefix {stage.prefix}")
         click.echo(f"Published {rehearse(source.records(rules), stage, speed, shift_to_now):,} spans")
-        return
-    if to_broker or not out:
-        raise UserError("give either --out DIR, for reports, or --to-broker HOST:PORT, for a rehearsal")
-    summary = Summary()
-    with staged(out) as folder:
-        job = Job(source, rules, folder, timezone)
-        names = sorted({"jsonl"}.union(*formats), key=FORMATS.index)
-        run(source, rules, [summary, *(_sink(name, job, step) for name in names)])
-        written = sorted(file.name for file in folder.iterdir())
-    click.echo("\n".join([*summary.lines(), f"Wrote to {out}: {', '.join(written)}"]))
-    if stale := sorted(file.name for file in out.glob("*.csv") if "csv" in names and file.name not in written):
-        click.echo(f"Not from this run: {', '.join(stale)}")
 
 
 def _sink(name: str, job: Job, step_s: float) -> Sink:

@@ -1,10 +1,13 @@
 """Spans in JSON Lines, as people save them: from a script, an editor or kcat, in any order, perhaps gzipped."""
 
+import functools
 import gzip
 import io
 import logging
 import re
 import sqlite3
+import string
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,6 +19,7 @@ from msgspec import Struct
 
 from processors.frontier import Frontier
 from processors.spans import MILLISECOND, Fault, Record, Span
+from processors.vocabulary import ALL_NEEDED
 from streams.errors import FormatError, UserError
 from streams.formats import envelope, records
 from streams.progress import OnProgress
@@ -27,6 +31,7 @@ RECORD_SPAN_NS = 100 * MILLISECOND
 _GZIP_MAGIC = b"\x1f\x8b"
 _KCAT_NOTICE = b"% "
 _KCAT_KEY = re.compile(rb"([\w./@-]*)[\t:|,;= ]\s*(?=\{\s*\"|\[\s*\{)")
+_KNOWN_NAMES = {name.lower(): name for name in ALL_NEEDED - {"Free"}}  # SGLang has a `free` of its own
 _NOT_JSON_LINES = "give UTF-8 text with one JSON span to a line, a profiler directory or file, or a capture file"
 
 
@@ -59,8 +64,8 @@ def _lines(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
     try:
         for number, text in enumerate(io.TextIOWrapper(binary, encoding="utf-8", errors="surrogateescape"), 1):
             # Files that were joined end to end have a byte order mark on later lines too.
-            line = text.strip("\ufeff \t\n").encode(errors="surrogateescape")
-            if line and not line.startswith(_KCAT_NOTICE):
+            line = text.strip("\ufeff \t\n").removesuffix(",").encode(errors="surrogateescape")
+            if line not in (b"", b"[", b"]") and not line.startswith(_KCAT_NOTICE):
                 yield number, line
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         if not number:
@@ -69,6 +74,7 @@ def _lines(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: str, wanted: str | None) -> None:
+    misspelt: set[str] = set()
     for number, line in lines:
         service = wanted or records.DEFAULT_SERVICE
         try:
@@ -80,11 +86,24 @@ def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: s
         if wanted not in (None, service):
             continue
         for span in spans:
+            span.name, span.domain, span.host = span.name.strip(), span.domain.strip(), span.host.strip()
+            if (meant := _meant(span.name)) and meant not in misspelt:
+                misspelt.add(meant)
+                log.warning(
+                    "%s, line %d: %r is no known event; if it means %s, write that", name, number, span.name, meant
+                )
             row = (span.end_ns // RECORD_SPAN_NS, service, span.end_ns, msgspec.json.encode(span))
             store.execute("INSERT INTO spans VALUES (?, ?, ?, ?)", row)
         for fault in faults:
             detail = f"{name}, line {number}: {fault.detail}"
             store.execute("INSERT INTO faults VALUES (?, ?, ?)", (service, fault.reason, detail))
+
+
+@functools.lru_cache
+def _meant(event: str) -> str | None:
+    """The known event that a name is a slip away from. It is not taken for it, since case tells some events apart."""
+    bare = unicodedata.normalize("NFKC", event).strip(string.punctuation)
+    return None if event in ALL_NEEDED else _KNOWN_NAMES.get(bare.lower())
 
 
 def _unwrap(line: bytes) -> tuple[bytes | None, bytes]:

@@ -1,7 +1,8 @@
 """The CSV reports."""
 
+import csv
 import logging
-from typing import Any
+from typing import Any, TextIO
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -15,6 +16,8 @@ from streams.replay import Job, Sink
 from streams.report.cells import as_text
 
 log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 20_000
 
 
 class CsvReports(Sink):
@@ -35,16 +38,23 @@ class CsvReports(Sink):
             log.warning("spans were shipped with --keep metrics, so these reports lack rows or are absent: %s", lacking)
         for name, table in self._tables.build():
             if not table.empty:
-                shown = pd.DataFrame({column: _shown(table[column], self._job.timezone) for column in table})
-                shown.to_csv(self._job.folder / f"{name}.csv", index=False, lineterminator="\n")
+                with (self._job.folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+                    _write(table, self._job.timezone, file)
 
 
-def _shown(column: "pd.Series[Any]", zone: ZoneInfo) -> "pd.Series[Any]":
+def _write(table: pd.DataFrame, zone: ZoneInfo, file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(table.columns)
+    for first in range(0, len(table), _ROWS_AT_ONCE):
+        part = table.iloc[first : first + _ROWS_AT_ONCE]
+        writer.writerows(zip(*(_cells(part[column], zone) for column in part), strict=True))
+
+
+def _cells(column: "pd.Series[Any]", zone: ZoneInfo) -> list[Any]:
     if column.dtype.kind == "M":
-        # NumPy writes as many digits as the unit has, and is ten times as fast as `strftime`.
+        # NumPy writes as many digits as the unit has, and is much faster than `strftime`.
         local = column.dt.tz_localize("UTC").dt.tz_convert(zone).dt.tz_localize(None)
-        texts = [f"{iso[:10]} {iso[11:19]}:{iso[20:]}" for iso in np.datetime_as_string(local.to_numpy()).tolist()]
-        return pd.Series(texts, index=column.index).where(column.notna())
-    if column.dtype.kind == "O":
-        return pd.Series([as_text(value) for value in column.tolist()], index=column.index, dtype=object)
-    return column
+        texts = np.datetime_as_string(local.to_numpy()).tolist()
+        return [None if iso == "NaT" else iso.replace("T", " ").replace(".", ":") for iso in texts]
+    values: list[Any] = np.where(column.notna(), column.to_numpy(object), np.array(None)).tolist()
+    return [as_text(value) if type(value) is str else value for value in values]

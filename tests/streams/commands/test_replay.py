@@ -1,5 +1,8 @@
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import pytest
 from streams.commands.replay import replay
 from streams.errors import UserError
 from tests.support.captures import NAMES, assert_matches_truth, capture, reference_captures
-from tests.support.processes import run
+from tests.support.processes import free_address, run
 from tests.support.replays import EPOCH_NS, date, invoke, replayed, request_spans, write_lines
 
 SCENARIOS = ("mindie-basic", "mindie-hard", "mindie-pd", "mindie-linked", "sglang")
@@ -57,6 +60,14 @@ def test_refusals_are_counted_by_reason_and_logged_with_their_place(tmp_path, ca
     assert "line 7" in caplog.text
 
 
+def test_a_bad_row_of_a_profiler_file_is_logged_once(tmp_path, caplog):
+    (server,) = (capture("mindie-basic") / "prof").rglob("*-2100.db")
+    with closing(sqlite3.connect(shutil.copyfile(server, tmp_path / server.name))) as database, database:
+        database.execute("UPDATE slice SET args = '{' WHERE id = (SELECT min(id) FROM slice WHERE name = 'Queue')")
+    assert len(replayed(tmp_path / server.name, tmp_path)) == 100
+    assert caplog.text.count("bad_json") == 1
+
+
 def test_one_profiler_file_is_a_source_and_the_option_names_its_service(tmp_path):
     (server,) = (capture("mindie-basic") / "prof").rglob("*-2100.db")
     requests = replayed(server, tmp_path, "--service", "chat")
@@ -90,7 +101,8 @@ def test_a_failed_run_leaves_earlier_output_as_it_was(tmp_path):
         (["empty", "--out", "out"], "no profiler files"),
         (["notes.db", "--out", "out"], "notes.db"),
         (["kafka://", "--out", "out"], "names no broker"),
-        (["empty"], "give either --out"),
+        (["empty"], "give --out DIR"),
+        (["-", "--out", "out", "--to-broker", free_address()], "read only once"),
         (["empty", "--out", "notes.db/out"], "cannot write to notes.db/out"),
         (["empty", "--out", "out", "--since", "5m", "--until", "15m"], "swap them"),
     ],

@@ -5,8 +5,12 @@ import random
 
 import pytest
 
+from processors.analysis.rows import Groups, decode
+from processors.spans import Record
 from streams.errors import UserError
 from streams.formats import envelope, jsonl
+from streams.profiler.follow import read_to_end
+from tests.support.captures import NAMES, assert_matches_truth, capture
 from tests.support.processes import run
 from tests.support.replays import replayed, request_spans, span, write_lines
 
@@ -35,6 +39,8 @@ def kcat_json(line, key=None):
         pytest.param(gzip.compress(CLEAN.encode()), id="gzip"),
         pytest.param("\n".join(random.Random(1).sample(LINES, len(LINES))), id="shuffled"),
         pytest.param(json.dumps(SPANS), id="array"),
+        pytest.param("[\n" + ",\n".join(LINES) + "\n]", id="array over lines"),
+        pytest.param(CLEAN.replace('"httpReq"', '" httpReq "'), id="padded name"),
         pytest.param(CLEAN + "% Reached end of topic t [0] at offset 30: exiting\n", id="kcat"),
         pytest.param("".join(f"default:{line}\n" for line in LINES), id="kcat -K:"),
         pytest.param("".join(f"\t{line}\n" for line in LINES), id="kcat -K without keys"),
@@ -73,6 +79,28 @@ def test_a_bad_line_is_named_and_spoils_no_other():
 def test_a_file_without_a_readable_span_is_refused_with_the_cause(data, message):
     with pytest.raises(UserError, match=message):
         read(data)
+
+
+def test_a_name_in_the_wrong_case_is_pointed_out_once(caplog):
+    read(CLEAN.replace("sendResponse", "SENDRESPONSE"))
+    assert caplog.messages == [
+        "spans.jsonl, line 4: 'SENDRESPONSE' is no known event; if it means sendResponse, write that"
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_capture_written_one_process_after_another_is_measured_rightly(name, tmp_path, caplog):
+    groups, spans = Groups(), []
+    for chunks in read_to_end(capture(name) / "prof"):
+        for process, group in groups.of(Record("default", 0, chunks)):
+            for row in decode(process, group):
+                fields = {
+                    field: getattr(row, field) for field in ("name", "start_ns", "end_ns", "domain", "tid", "attrs")
+                }
+                spans.append({**fields, "host": process.host, "pid": process.pid})
+    source = write_lines(tmp_path / "spans.jsonl", sorted(spans, key=lambda one: (one["host"], one["pid"])))
+    assert_matches_truth(replayed(source, tmp_path), capture(name) / "truth.csv")
+    assert not caplog.messages
 
 
 def test_a_cut_gzip_file_is_read_up_to_the_cut(caplog):
