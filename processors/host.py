@@ -106,27 +106,36 @@ class Host:
     def _hold(
         self, process: Process, groups: list[Group], bad: list[BadRow], count: int, promised_ns: int, where: str
     ) -> None:
-        wanted = self._dialect(process).handlers if process.dialect != Generic.name else ALL_NEEDED
-        parsed: list[Row] = []
-        by_reader, superseded = len(bad), 0
-        for group in groups:
-            if group.name in wanted and not process.is_echo:
-                good, refused = rows.parse(group, process.number)
-                if group.name == "Queue" and not self._context.observer:
-                    # Only the last depth of each queue can be scraped. QUEUEFIG
-                    latest = {(row.tid, row.attrs.status or row.attrs.queue_name): row for row in good}
-                    good, superseded = list(latest.values()), superseded + len(good) - len(latest)
-                parsed += good
-                bad = bad + refused if refused else bad
-        for index, bad_row in enumerate(bad):
-            self._refuse(f"{where} {bad_row.rowid}", bad_row.reason, by_reader=index < by_reader)
-        self.tally.add(SPANS, "unused", max(0, count - len(parsed) - superseded - len(bad)))
+        """Parse what the process's dialect reads of `count` new rows, of which its reader refused `bad`."""
+        for bad_row in bad:
+            self._refuse(f"{where} {bad_row.rowid}", bad_row.reason, by_reader=True)
+        dialect = None if process.dialect == Generic.name else self._dialect(process)
+        wanted = () if process.is_echo else dialect.handlers if dialect else ALL_NEEDED
         late_ns = min(promised_ns, process.watermark_ns) - self._context.rules.source_timeout_ns
-        if parsed and min(map(rows.end_of, parsed)) < late_ns:
-            self._play_late([row for row in parsed if row.end_ns < late_ns])
-            parsed = [row for row in parsed if row.end_ns >= late_ns]
-        self.tally.add(SPANS, "used", len(parsed) + superseded)
-        self.timeline.held += parsed
+        late: list[Row] = []
+        unused, used = count - len(bad), 0
+        for group in groups:
+            if group.name not in wanted:
+                continue
+            has_late = min(group.ends_ns) < late_ns
+            # Condensing relies on each thread's rows being in order, which only the profiler promises.
+            if dialect and process.plain is None and not has_late:
+                parsed, refused = dialect.parse(group)
+            else:
+                parsed, refused = rows.parse(group, process.number)
+            for bad_row in refused:
+                self._refuse(f"{where} {bad_row.rowid}", bad_row.reason)
+            if has_late:
+                late += (row for row in parsed if row.end_ns < late_ns)
+                parsed = [row for row in parsed if row.end_ns >= late_ns]
+            self.timeline.held += parsed
+            unused, used = unused - len(group.rowids), used + len(group.rowids) - len(refused)
+        if unused > 0:
+            self.tally.add(SPANS, "unused", unused)
+        if used:
+            self.tally.add(SPANS, "used", used - len(late))
+        if late:
+            self._play_late(late)
 
     def _refuse(self, position: str, reason: str, by_reader: bool = False) -> None:
         known = self.tally.labels_of(SPANS_REFUSED)
@@ -251,7 +260,8 @@ class Host:
 
 def _past(chunk: Chunk, rowid: int) -> Chunk:
     """The chunk without the rows that were sent before."""
-    groups = [rows.rows_after(group, rowid) for group in chunk.groups if group.rowids[-1] > rowid]
+    fresh = ((group, [place for place, own in enumerate(group.rowids) if own > rowid]) for group in chunk.groups)
+    groups = [rows.select(group, places) for group, places in fresh if places]
     bad_rows = [bad for bad in chunk.bad_rows if bad.rowid > rowid]
     return msgspec.structs.replace(chunk, groups=groups, bad_rows=bad_rows)
 

@@ -103,6 +103,13 @@ class Milestones:
         leg.outputs += 1
         leg.last_token_ns = self.state.last_output_ns = at_ns
 
+    def outputs(self, leg: Leg, last_ns: int, count: int, longest_pause_ns: int) -> None:
+        """Several outputs at once, none of them the first."""
+        self.missed_token(leg, last_ns)
+        leg.outputs += count
+        leg.longest_pause_ns = max(leg.longest_pause_ns, longest_pause_ns)
+        leg.last_token_ns = self.state.last_output_ns = last_ns
+
     def propose_token(self, leg: Leg, at_ns: int) -> None:
         """Note a possible first token or, with 0, withdraw it."""
         leg.candidate_ns = at_ns

@@ -74,6 +74,10 @@ class Row(Struct, gc=False, array_like=True):
     start_ns: int
     tid: int
     attrs: Attrs
+    folded: int = 0
+    """How many earlier outputs it stands for, besides its own."""
+    folded_pause_ns: int = 0
+    """The longest pause before any of them, or before its own."""
 
 
 # A span is written when it ends, so only its end can be promised by a watermark.
@@ -84,7 +88,7 @@ end_of = attrgetter("end_ns")
 _all_attrs = msgspec.json.Decoder(list[Attrs], strict=False)
 _one_attrs = msgspec.json.Decoder(Attrs, strict=False)
 _items = msgspec.json.Decoder(list[Raw])
-_UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
@@ -92,12 +96,16 @@ def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
     starts, ends = group.starts_ns, group.ends_ns
     try:
         attrs = _all_attrs.decode(group.attrs)
-    except _UNPARSABLE:
+    except UNPARSABLE:
         return _parse_each(group, process)
-    if len(attrs) != len(ends) or min(starts) <= 0 or max(ends) > MAX_TIME_NS or any(map(gt, starts, ends)):
+    if len(attrs) != len(ends) or min(starts) <= 0 or max(ends) > MAX_TIME_NS or not _in_order(starts, ends):
         return _parse_each(group, process)
     same = (repeat(TIE_BREAK[group.name]), repeat(process), repeat(group.name), repeat(group.domain))
     return list(map(Row, ends, *same, starts, group.tids, attrs)), []
+
+
+def _in_order(starts: list[int], ends: list[int]) -> bool:
+    return starts is ends or not any(map(gt, starts, ends))
 
 
 def _parse_each(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
@@ -106,7 +114,7 @@ def _parse_each(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
     for rowid, start_ns, end_ns, tid, text in columns:
         try:
             attrs = _one_attrs.decode(text)
-        except _UNPARSABLE:
+        except UNPARSABLE:
             bad.append(BadRow(rowid, "bad_attribute"))
             continue
         if 0 < end_ns <= MAX_TIME_NS:
@@ -121,15 +129,15 @@ def _split(group: Group) -> Sequence[Raw | bytes]:
     """Each row's own JSON or, where the rows cannot be told apart, text that no parser accepts."""
     try:
         items = _items.decode(group.attrs)
-    except _UNPARSABLE:
+    except UNPARSABLE:
         items = []
     return items if len(items) == len(group.rowids) else [b""] * len(group.rowids)
 
 
-def rows_after(group: Group, rowid: int) -> Group:
-    """The part of a group that lies past `rowid`."""
-    seen = sum(own <= rowid for own in group.rowids)
-    attrs = b"[" + b",".join(_split(group)[seen:]) + b"]"
+def select(group: Group, places: Sequence[int]) -> Group:
+    """The group with only the rows at these places."""
+    items = _split(group)
+    attrs = b"[" + b",".join(items[place] for place in places) + b"]"
     columns = (group.rowids, group.starts_ns, group.ends_ns, group.tids)
-    rowids, starts, ends, tids = (column[seen:] for column in columns)
+    rowids, starts, ends, tids = ([column[place] for place in places] for column in columns)
     return Group(group.name, group.domain, rowids, starts, ends, tids, attrs)

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
+from processors import rows
 from processors.aggregates import SEPARATOR
+from processors.condense import last_readings
 from processors.finished import Refusal
 from processors.identity import HOST_SCOPE
 from processors.leg import Bond, Leg
@@ -11,6 +13,7 @@ from processors.metrics import BATCH_SIZE, KV_USAGE, OVERFLOW, QUEUE_DEPTH, SPAN
 from processors.milestones import SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
 from processors.rules import MAX_ID_LENGTH, MAX_RANKS
+from processors.spans import BadRow, Group
 from processors.watermarks import Process
 
 Handler = Callable[[Row], None]
@@ -19,6 +22,7 @@ MAX_TOKENS = 2**32
 STEPS_IN_FLIGHT = 4
 """How far a scheduler's count of a request's tokens may run ahead of its output, or jump, with no row lost."""
 _QUEUES = ("waiting", "running", "swapped")
+_READINGS = {"Queue": len(_QUEUES), "KVCacheStatus": 1}
 
 
 class Dialect:
@@ -50,6 +54,12 @@ class Dialect:
     def events(self) -> dict[str, Handler]:
         """The handler of each event name. The names must be in `processors.vocabulary`."""
         raise NotImplementedError
+
+    def parse(self, group: Group) -> tuple[list[Row], list[BadRow]]:
+        """A group's rows, or fewer that mean the same."""
+        if group.name in _READINGS and not self.milestones.context.observer:
+            group = last_readings(group, _READINGS[group.name])
+        return rows.parse(group, self.process.number)
 
     def adopt(self, leg: Leg) -> None:
         """Take over a leg that the process began before its dialect was known."""

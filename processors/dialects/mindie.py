@@ -2,15 +2,17 @@
 
 from typing import ClassVar
 
+from processors.condense import fold_responses
 from processors.dialects.base import Handler
 from processors.dialects.generic import Generic, has_mindie_meta
 from processors.leg import Bond, Leg, Outcome, Role
 from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
+from processors.spans import SECOND, BadRow, Group
 from processors.watermarks import Process
 
 _ROLES = {"1": Role.PREFILL, "2": Role.DECODE}
-_PREFILL = Role.PREFILL
+_MAX_FOLD_NS = 10 * SECOND
 _OWN_DOMAINS = ("Coordinator", "Communication", "PullKVCache")
 
 
@@ -79,6 +81,13 @@ class Mindie(Generic):
             "decodeRes": self.on_decode_result,
         }
 
+    def parse(self, group: Group) -> tuple[list[Row], list[BadRow]]:
+        if group.name == "sendResponse":
+            max_span_ns = min(self.milestones.context.rules.request_timeout_ns // 2, _MAX_FOLD_NS)
+            if folded := fold_responses(group, self.process.number, max_span_ns):
+                return folded, []
+        return super().parse(group)
+
     def find(self, rid: Id) -> Leg | None:
         return self.open.get(str(rid))
 
@@ -134,17 +143,13 @@ class Mindie(Generic):
 
     def on_response(self, row: Row) -> None:
         """A last token and an abort look alike. It is an abort unless the end of a reply follows."""
-        attrs, end_ns = row.attrs, row.end_ns
-        leg = self.open.get(attrs.rid) if type(attrs.rid) is str else None
-        if leg and not attrs.end_flag and leg.role is not _PREFILL and end_ns > leg.last_seen_ns:
-            leg.last_seen_ns = end_ns  # all but the last token of a reply; TOKENFIG
-            self.milestones.output(leg, end_ns)
-            return
         for leg in self.legs(row):
-            if attrs.end_flag:
+            if row.attrs.end_flag:
                 self._on_last_response(leg, row)
-            elif leg.role is Role.PREFILL and leg.outputs:
+            elif leg.outputs and leg.role is Role.PREFILL:
                 self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache
+            elif row.folded:
+                self.milestones.outputs(leg, row.end_ns, row.folded + 1, row.folded_pause_ns)
             else:
                 self.milestones.output(leg, row.end_ns)
 

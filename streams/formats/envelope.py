@@ -102,6 +102,6 @@ def _unpack(packed: _PackedGroup) -> Group:
     if not 0 < len(packed.rowid_steps) == len(packed.end_steps) == len(packed.durations) == len(packed.tids):
         raise FormatError("corrupt", f"the columns of {packed.name!r} differ in length")
     ends = list(accumulate(packed.end_steps))
-    starts = list(map(sub, ends, packed.durations))
+    starts = list(map(sub, ends, packed.durations)) if any(packed.durations) else ends
     rowids = list(accumulate(packed.rowid_steps))
     return Group(packed.name, packed.domain, rowids, starts, ends, packed.tids, packed.attrs)
