@@ -1,6 +1,7 @@
 """What all dialects share: finding the legs that a row names, and reporting an engine's load."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import ClassVar
 
 from processors import rows
@@ -247,6 +248,7 @@ def tokens(count: int | None) -> int | None:
     return count if count is not None and 0 <= count < MAX_TOKENS else None
 
 
+@lru_cache(MAX_RANKS)
 def rank_label(rank: Id) -> str:
     text = str(rank)
     if not (text.isascii() and text.isdigit()):

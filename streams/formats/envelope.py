@@ -24,7 +24,10 @@ MAX_INFLATED_BYTES = 64 * 2**20
 
 
 class _PackedGroup(Struct, array_like=True):
-    """A `Group` with small numbers: rowids and ends as differences, and durations in place of starts."""
+    """A `Group` with small numbers: rowids and ends as differences, and durations in place of starts.
+
+    `durations` and `tids` have a single value where it is the same for all rows.
+    """
 
     chunk: int
     name: str
@@ -92,16 +95,21 @@ def _steps(values: list[int]) -> list[int]:
     return [values[0], *map(sub, values[1:], values)]
 
 
+def _once(values: list[int]) -> list[int]:
+    return values[:1] if values.count(values[0]) == len(values) else values
+
+
 def _pack(chunk: int, group: Group) -> _PackedGroup:
     durations = list(map(sub, group.ends_ns, group.starts_ns))
     rowids, ends = _steps(group.rowids), _steps(group.ends_ns)
-    return _PackedGroup(chunk, group.name, group.domain, rowids, ends, durations, group.tids, group.attrs)
+    return _PackedGroup(chunk, group.name, group.domain, rowids, ends, _once(durations), _once(group.tids), group.attrs)
 
 
 def _unpack(packed: _PackedGroup) -> Group:
-    if not 0 < len(packed.rowid_steps) == len(packed.end_steps) == len(packed.durations) == len(packed.tids):
+    count = len(packed.rowid_steps)
+    durations, tids = (column * count if len(column) == 1 else column for column in (packed.durations, packed.tids))
+    if not 0 < count == len(packed.end_steps) == len(durations) == len(tids):
         raise FormatError("corrupt", f"the columns of {packed.name!r} differ in length")
     ends = list(accumulate(packed.end_steps))
-    starts = list(map(sub, ends, packed.durations)) if any(packed.durations) else ends
-    rowids = list(accumulate(packed.rowid_steps))
-    return Group(packed.name, packed.domain, rowids, starts, ends, packed.tids, packed.attrs)
+    starts = ends if packed.durations == [0] else list(map(sub, ends, durations))
+    return Group(packed.name, packed.domain, list(accumulate(packed.rowid_steps)), starts, ends, tids, packed.attrs)
