@@ -62,9 +62,9 @@ def _total(exposition: str, name: str, label: str = "") -> float:
 
 
 def _has_seen(worker: Worker, requests: int) -> bool:
-    """The last round may still be held back, in case earlier rows come."""
+    """The end of the last round may still be held back, in case earlier rows come."""
     shown = worker.scrape()
-    return _total(shown, STARTED.name) + _total(shown, UNMEASURED.name, 'reason="limit"') >= requests - _ROUND
+    return _total(shown, STARTED.name) + _total(shown, UNMEASURED.name, 'reason="limit"') > requests - _ROUND
 
 
 def _measure(broker: str | None, requests: int, ending: bool) -> list[float]:
