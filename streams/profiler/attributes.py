@@ -33,7 +33,7 @@ _object = msgspec.json.Decoder(_AnyObject)
 
 
 def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
-    """The texts as a JSON array, if `clean` surely has nothing to change or refuse. It takes a tenth of the time."""
+    """The texts as a JSON array, if `clean` surely has nothing to change or refuse. The fast path."""
     array = b"[%b]" % b",".join(texts)
     if len(array) > MAX_ROW_BYTES or not array.isascii() or any(mark in array for mark in _SUSPECT):
         return None

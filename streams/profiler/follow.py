@@ -22,10 +22,10 @@ POLL_INTERVAL_S = LATENESS_NS / SECOND + 0.01
 """Just over the lateness, so that the watermark passes a row at the poll after the one that read it."""
 
 HEARTBEAT_INTERVAL_S = 1.0
-_RECORD_ROWS = 10_000
+_RECORD_ROWS = 6000  # at 10,000 page faults take a tenth of the time; fewer rows mean more records to pay for
 _RECORD_TEXT_BYTES = MAX_ROW_BYTES
 _ROWS_AHEAD = 100_000  # of all files together; the join holds what lies beyond the slowest file
-_FILTERED_STRIDE = 4
+_FILTERED_STRIDE = 5  # about one row in so many is needed
 
 
 class Follower:

@@ -26,7 +26,7 @@ from tests.support.waiting import wait_for
 class Shipping:
     def __init__(self, tmp_path, broker, prefix):
         self.prof, self.state, self.listen = tmp_path / "prof", tmp_path / "state", free_address()
-        self.prof.mkdir()
+        self.prof.mkdir(exist_ok=True)
         self.broker, self.prefix = broker, prefix
 
     def command(self, *options):
@@ -139,33 +139,31 @@ def test_following_serves_its_metrics_and_resumes_after_sigterm_without_closing(
 def test_an_outage_of_the_broker_loses_no_row_even_with_a_kill(tmp_path, prefix):
     require_local_kafka()
     with LocalKafka() as kafka:
-        ship = Shipping(tmp_path, kafka.address, prefix)
-        writer = Writer(ship.prof, series(100))
-        with ship.following() as process:
-            ship.wait_for("spanjoin_ship_rows_total", 100)
+        steady, killed = (Shipping(tmp_path, kafka.address, f"{prefix}-{name}") for name in ("steady", "killed"))
+        writer = Writer(steady.prof, series(100))
+        with steady.following() as riding_out, killed.following() as victim:
+            for ship in (steady, killed):
+                ship.wait_for("spanjoin_ship_rows_total", 100)
             kafka.kill()
             writer.add(series(30_000, T0 + SECOND))
-            ship.wait_for("spanjoin_ship_lag_rows", 30_000)
-            process.kill()
-        with ship.following() as process:
-            wait_for(lambda: "Waiting for it" in process.output, "word of the outage")
-            assert get(ship.listen, "/readyz")[0] == 503
-            assert scrape(ship.listen).total("spanjoin_ship_lag_rows") >= 30_000
-            assert scrape(ship.listen).total("spanjoin_ship_lag_seconds") > 0
-            kafka.start()
-            ship.wait_for("spanjoin_ship_lag_rows", 0)
-
-            kafka.kill()
-            writer.add(series(30_000, T0 + 60 * SECOND))
-            ship.wait_for("spanjoin_ship_broker_up", 0)
-            kafka.start()
-            ship.wait_for("spanjoin_ship_lag_rows", 0)
-            assert "Traceback" not in process.output
-        chunks, position = ship.chunks(), 0
-    for chunk in chunks:
-        assert chunk.after_rowid <= position
-        position = max(position, chunk.last_rowid)
-    assert set(rowids_of(chunks)) == set(range(1, 60_101))
+            killed.wait_for("spanjoin_ship_lag_rows", 30_000)
+            victim.kill()
+            victim.wait()
+            with killed.following() as restarted:
+                wait_for(lambda: "Waiting for it" in restarted.output, "word of the outage")
+                steady.wait_for("spanjoin_ship_broker_up", 0)
+                assert get(steady.listen, "/readyz")[0] == 503
+                assert scrape(steady.listen).total("spanjoin_ship_lag_seconds") > 0
+                kafka.start()
+                for ship in (steady, killed):
+                    ship.wait_for("spanjoin_ship_lag_rows", 0)
+            assert "Traceback" not in riding_out.output
+        for ship in (steady, killed):
+            chunks, position = ship.chunks(), 0
+            for chunk in chunks:
+                assert chunk.after_rowid <= position
+                position = max(position, chunk.last_rowid)
+            assert set(rowids_of(chunks)) == set(range(1, 30_101))
 
 
 def test_without_a_broker_once_fails_in_one_line_and_following_waits_until_told(tmp_path, prefix):

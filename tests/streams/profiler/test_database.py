@@ -105,3 +105,15 @@ def test_reading_a_closed_file_leaves_nothing_beside_it(tmp_path):
     writer.switch_off()
     assert rowids_of(read_all(tmp_path)) == [1, 2, 3]
     assert list(writer.path.parent.iterdir()) == [writer.path]
+
+
+def test_a_file_that_is_being_turned_to_wal_is_left_to_its_writer(tmp_path):
+    writer = Writer(tmp_path, series(3))
+    writer.switch_off()
+    with closing(sqlite3.connect(writer.path)) as closing_writer:
+        count_rows(closing_writer)
+        writer.age(-3600)
+        with pytest.raises(BusyError):
+            Database(writer.path).read(count_rows)
+        writer.age(1)
+        assert Database(writer.path).read(count_rows)[0] == 3
