@@ -111,8 +111,12 @@ def _silence_ns(host: Host, now_ms: int) -> int:
 def _sources(owner: tuple[str, str], hosts: list[Host], service: Service) -> Iterator[Sample]:
     states: Counter[str] = Counter()
     for process in (process for host in hosts for process in host.processes.values()):
-        is_silent = (service.state.clock_ms - process.heard_ms) * MILLISECOND > service.rules.source_timeout_ns
-        states["silent" if is_silent and process.state in ("live", "behind") else process.state] += 1
+        silent_ns = (service.state.clock_ms - process.heard_ms) * MILLISECOND
+        if process.state in ("live", "behind") and silent_ns > service.rules.source_timeout_ns:
+            # A former pod's files are never reported closed.
+            states["silent" if silent_ns <= service.rules.host_expiry_ns else "closed"] += 1
+        else:
+            states[process.state] += 1
     yield from (Sample(metrics.SOURCES, (*owner, state), states[state]) for state in metrics.SOURCE_STATES)
     yield Sample(metrics.NEWEST_SPAN, owner, max(host.timeline.newest_ns for host in hosts) / SECOND)
     yield Sample(metrics.WATERMARK, owner, min(host.timeline.clock_ns for host in hosts) / SECOND)

@@ -30,6 +30,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except UserError as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            hint = "the offline install has only what ship and watch need; install spanjoin with its dependencies"
+            raise click.ClickException(f"this command needs the package {error.name}: {hint}") from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -1,6 +1,7 @@
 """Options and value types that several commands share. Each option is also `SPANJOIN_<OPTION>`."""
 
 import functools
+import inspect
 import re
 import time
 from collections.abc import Callable
@@ -24,9 +25,24 @@ _SECONDS_IN = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 
 
+def _explaining(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Click drops the message of a `ValueError`, and ours say how to write the value."""
+
+    @functools.wraps(parse)
+    def parse_or_explain(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return parse_or_explain
+
+
 def option(flag: str, *names: str, **attrs: Any) -> Decorator:
     """`click.option`, with the environment variable that the flag's name implies."""
     variable = "SPANJOIN_" + flag.split("/")[0].lstrip("-").replace("-", "_").upper()
+    if inspect.isfunction(attrs.get("type")):
+        attrs["type"] = _explaining(attrs["type"])
     return click.option(flag, *names, envvar=variable, **{"show_default": True, **attrs})
 
 
