@@ -66,8 +66,9 @@ class _Scheduler:
 
     @staticmethod
     def _end(step: Step, members: list[Leg]) -> None:
-        """The step's requests have all left, so it did not last until the next one."""
-        step.end_ns = max([step.start_ns, *(leg.ended_ns or leg.last_seen_ns for leg in members)])
+        """No step carries on with its requests, so it ended with their outputs. Without any, it ran on."""
+        ends_ns = (leg.ended_ns or leg.last_seen_ns if leg.has_output else end_of(leg) for leg in members)
+        step.end_ns = max([step.start_ns, *ends_ns])
 
 
 class History:

@@ -77,5 +77,5 @@ class Mentions:
         if leg.scope == HOST_SCOPE:
             return spans
         # Another server on the host may be using the same id, and so may its workers.
-        rivals = {str(span.process.pid) for span in spans if span.name == "Enqueue"} - {str(leg.scope)}
+        rivals = {str(span.process.pid) for span in spans if span.name == "Enqueue"} - {str(leg.pid)}
         return [span for span in spans if rivals.isdisjoint((str(span.process.pid), span.process.meta.get("ppid")))]

@@ -2,28 +2,27 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 from processors.analysis.engine import Gauge
 from processors.analysis.history import Life, end_of
 from processors.analysis.quantiles import Quantiles
 from processors.finished import FinishedRequest
 
+_Key = TypeVar("_Key")
 Series = list[float | None]
 """A value for each bin; None where there is none."""
 
 FIGURES = {"ttft_ms": "TTFT", "queue_wait_ms": "Queue wait", "tpot_ms": "TPOT", "e2e_ms": "End to end"}
 
 
-def _counted(request: FinishedRequest) -> Iterable[str]:
-    """As in the metrics, TPOT and the whole duration count only for completed requests."""
-    return FIGURES if request.outcome == "completed" else ("ttft_ms", "queue_wait_ms")
-
-
 def values(requests: Iterable[FinishedRequest], name: str) -> list[float]:
-    found = (getattr(request, name) for request in requests if name in _counted(request))
-    return [value for value in found if value is not None]
+    """One of `FIGURES`. As in the metrics, TPOT and the whole duration count only for completed requests."""
+    if name in ("tpot_ms", "e2e_ms"):
+        requests = [request for request in requests if request.outcome == "completed"]
+    return [value for value in map(attrgetter(name), requests) if value is not None]
 
 
 class Bins(NamedTuple):
@@ -48,15 +47,15 @@ class Bins(NamedTuple):
 class Percentiles:
     """The four main figures of some requests, and what became of them."""
 
-    def __init__(self, digits: int = 4) -> None:
+    def __init__(self, requests: Sequence[FinishedRequest] = (), digits: int = 4) -> None:
         self.outcomes: Counter[str] = Counter()
         self.figures = {name: Quantiles(digits) for name in FIGURES}
+        self.extend(requests)
 
-    def add(self, request: FinishedRequest) -> None:
-        self.outcomes[request.outcome] += 1
-        for name in _counted(request):
-            if (value := getattr(request, name)) is not None:
-                self.figures[name].add(value)
+    def extend(self, requests: Sequence[FinishedRequest]) -> None:
+        self.outcomes.update([request.outcome for request in requests])
+        for name, quantiles in self.figures.items():
+            quantiles.extend(values(requests, name))
 
     @classmethod
     def merged(cls, parts: Iterable["Percentiles"]) -> "Percentiles":
@@ -71,18 +70,22 @@ class Percentiles:
         return self.figures[name].at(share) if self.figures[name] else None
 
 
-def by_arrival(requests: Iterable[FinishedRequest], bins: Bins) -> list[Percentiles]:
-    found = [Percentiles() for _ in range(bins.number)]
+def grouped(
+    requests: Iterable[FinishedRequest], key: Callable[[FinishedRequest], _Key]
+) -> defaultdict[_Key, list[FinishedRequest]]:
+    groups = defaultdict(list)
     for request in requests:
-        found[bins.of(request.first_seen_ns)].add(request)
-    return found
+        groups[key(request)].append(request)
+    return groups
+
+
+def by_arrival(requests: Iterable[FinishedRequest], bins: Bins) -> list[Percentiles]:
+    groups = grouped(requests, lambda request: bins.of(request.first_seen_ns))
+    return [Percentiles(groups[place]) for place in range(bins.number)]
 
 
 def by_host(requests: Iterable[FinishedRequest]) -> dict[tuple[str, str], Percentiles]:
-    found: dict[tuple[str, str], Percentiles] = defaultdict(Percentiles)
-    for request in requests:
-        found[request.service, request.host].add(request)
-    return found
+    return {host: Percentiles(own) for host, own in grouped(requests, attrgetter("service", "host")).items()}
 
 
 def histogram(found: Iterable[float], bins_per_decade: int, least: float) -> Counter[int]:

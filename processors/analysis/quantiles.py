@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterable
 from itertools import accumulate
 
 
@@ -15,8 +16,8 @@ class Quantiles:
     def __len__(self) -> int:
         return self._counts.total()
 
-    def add(self, value: float) -> None:
-        self._counts[float(self._format % value)] += 1
+    def extend(self, values: Iterable[float]) -> None:
+        self._counts.update(map(float, map(self._format.__mod__, values)))
 
     def update(self, other: "Quantiles") -> None:
         self._counts.update(other._counts)

@@ -1,8 +1,9 @@
 """The requests of a service's last minutes, in bounded memory."""
 
-from heapq import heappush, heappushpop, nlargest
+from collections.abc import Iterable
+from heapq import nlargest
 
-from processors.analysis.overview import Bins, Percentiles
+from processors.analysis.overview import Bins, Percentiles, grouped
 from processors.finished import FinishedRequest
 from processors.spans import MILLISECOND, SECOND
 
@@ -14,8 +15,12 @@ _DIGITS = 3  # within 0.5%, and at most 900 counters for each power of ten
 
 class _Slot:
     def __init__(self) -> None:
-        self.percentiles = Percentiles(_DIGITS)
-        self.slowest: list[tuple[float, int, FinishedRequest]] = []
+        self.percentiles = Percentiles(digits=_DIGITS)
+        self.slowest: list[FinishedRequest] = []
+
+    def extend(self, requests: list[FinishedRequest]) -> None:
+        self.percentiles.extend(requests)
+        self.slowest = _slowest(self.slowest + requests)
 
 
 class Recent:
@@ -24,41 +29,42 @@ class Recent:
     def __init__(self) -> None:
         self.newest_ns = 0
         self._slots: dict[int, _Slot] = {}
-        self._added = 0
 
-    def add(self, request: FinishedRequest, now_ns: int) -> None:
+    def extend(self, requests: list[FinishedRequest], now_ns: int) -> None:
         """No request counts as later than `now_ns`, or one wrong clock would hide all the others."""
-        ended_ns = request.first_seen_ns + int((request.e2e_ms or 0) * MILLISECOND)
-        ended_ns = min(max(ended_ns, self.newest_ns) if request.e2e_ms is None else ended_ns, now_ns)
-        self.newest_ns = max(self.newest_ns, ended_ns)
-        slot = self._slots.get(ended_ns // SLOT_NS) or self._open(ended_ns // SLOT_NS)
-        slot.percentiles.add(request)
-        self._added += 1
-        if (waited := wait_ms(request)) is not None:
-            (heappush if len(slot.slowest) < SLOWEST else heappushpop)(slot.slowest, (waited, self._added, request))
+
+        def slot_of(request: FinishedRequest) -> int:
+            ended_ns = request.first_seen_ns + int((request.e2e_ms or 0) * MILLISECOND)
+            if ended_ns > self.newest_ns:
+                self.newest_ns = ended_ns = min(ended_ns, now_ns)
+            return (self.newest_ns if request.e2e_ms is None else ended_ns) // SLOT_NS
+
+        for number, own in grouped(requests, slot_of).items():
+            self._slots.setdefault(number, _Slot()).extend(own)
+        self._slots = {number: self._slots[number] for number in self._numbers if number in self._slots}
 
     @property
     def bins(self) -> Bins:
-        return Bins((self.newest_ns // SLOT_NS + 1 - SLOTS) * SLOT_NS, SLOT_NS, SLOTS)
+        return Bins(self._numbers.start * SLOT_NS, SLOT_NS, SLOTS)
 
     def by_end(self) -> list[Percentiles]:
         """Copies, one for each of `bins`."""
-        first = self.bins.start_ns // SLOT_NS
-        slots = (self._slots.get(number) for number in range(first, first + SLOTS))
-        return [Percentiles.merged([slot.percentiles] if slot else []) for slot in slots]
+        return [Percentiles.merged([slot.percentiles] if slot else []) for slot in map(self._slots.get, self._numbers)]
 
     def slowest(self) -> list[FinishedRequest]:
         """Each once, though a worker that takes a partition back joins some of its requests again."""
-        entries = {entry[2].key: entry for slot in self._slots.values() for entry in slot.slowest}
-        return [request for _, _, request in nlargest(SLOWEST, entries.values())]
+        return _slowest({request.key: request for slot in self._slots.values() for request in slot.slowest}.values())
 
-    def _open(self, number: int) -> _Slot:
-        slot = self._slots[number] = _Slot()
-        oldest = self.bins.start_ns // SLOT_NS
-        self._slots = {own: kept for own, kept in self._slots.items() if own >= oldest}
-        return slot
+    @property
+    def _numbers(self) -> range:
+        following = self.newest_ns // SLOT_NS + 1
+        return range(following - SLOTS, following)
 
 
-def wait_ms(request: FinishedRequest) -> float | None:
-    """The TTFT or, of a request that was aborted in the queue, how long it had waited."""
-    return request.ttft_ms if request.abandoned_wait_ms is None else request.e2e_ms
+def wait_ms(request: FinishedRequest) -> float:
+    """The TTFT or, of a request that was aborted in the queue, how long it had waited. It is 0 if unknown."""
+    return (request.ttft_ms if request.abandoned_wait_ms is None else request.e2e_ms) or 0
+
+
+def _slowest(requests: Iterable[FinishedRequest]) -> list[FinishedRequest]:
+    return [request for request in nlargest(SLOWEST, requests, key=wait_ms) if wait_ms(request)]

@@ -19,7 +19,7 @@ _MOST_TICKS = 5
 _BINS_PER_DECADE = 10
 _MOST_DECADES = 4
 _LEAST_MS = 0.1
-_MOST_BARS = 300
+_MOST_BARS = 200
 
 
 class Mark(NamedTuple):
@@ -129,14 +129,13 @@ class Waterfall:
         return Bar(style, _x(start_ns, self._bins), _x(end_ns, self._bins) - _x(start_ns, self._bins))
 
     def batches(self, wait: Wait) -> Iterator[Bar]:
-        """The engine's steps, as seen at even intervals, since a wait may have thousands."""
-        interval_ns = self._bins.width_ns // _MOST_BARS + 1
-        moments_ns = range(wait.start_ns, wait.end_ns, interval_ns)
-        for steps, run in groupby(moments_ns, lambda at_ns: wait.engine.steps_during(at_ns, at_ns + 1)):
-            if steps:
-                prompts, seen_ns = [own.leg for own in steps[0].prefills], list(run)
-                style = "own" if wait.leg in prompts else "other" if prompts else "decoding"
-                yield self.bar(style, seen_ns[0], min(seen_ns[-1] + interval_ns, wait.end_ns))
+        """A wait may have thousands of steps, so one that is too short to see stands for those just after it too."""
+        least_ns, drawn_ns = self._bins.width_ns // _MOST_BARS, wait.start_ns
+        for step in wait.steps:
+            if drawn_ns < min(step.end_ns, wait.end_ns):
+                start_ns, prompts = max(step.start_ns, drawn_ns), [own.leg for own in step.prefills]
+                drawn_ns = min(max(step.end_ns, start_ns + least_ns), wait.end_ns)
+                yield self.bar("own" if wait.leg in prompts else "other" if prompts else "decoding", start_ns, drawn_ns)
 
 
 def _x(at_ns: float, bins: Bins) -> float:

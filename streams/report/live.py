@@ -5,11 +5,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from processors import metrics
-from processors.analysis.overview import Percentiles
+from processors.analysis.overview import Percentiles, grouped
 from processors.analysis.recent import SLOT_NS, SLOTS, Recent, wait_ms
 from processors.finished import FinishedRequest
 from processors.metrics import Distribution, Sample
@@ -20,6 +21,7 @@ from streams.report import charts
 from streams.report.invocation import Invocation
 
 _ZONE = ZoneInfo("UTC")
+_BATCH = 500  # counting many requests at once costs the join less than half as much
 _WINDOW_NS = SLOTS * SLOT_NS
 
 
@@ -38,7 +40,7 @@ class _Service(NamedTuple):
     newest_ns: int
     totals: Percentiles
     chart: charts.Chart
-    slowest: list[tuple[FinishedRequest, float | None, str]]
+    slowest: list[tuple[FinishedRequest, float, str]]
 
 
 class LivePage:
@@ -47,20 +49,21 @@ class LivePage:
     def __init__(self, command: str, invocation: Invocation) -> None:
         self._command, self._invocation = command, invocation
         self._recent: dict[str, Recent] = defaultdict(Recent)
+        self._pending: list[FinishedRequest] = []
         self._lock = threading.Lock()
 
     def add(self, requests: list[FinishedRequest]) -> None:
-        now_ns = time.time_ns()
         with self._lock:
-            for request in requests:
-                self._recent[request.service].add(request, now_ns)
-            while len(self._recent) > MAX_SERVICES:
-                del self._recent[min(self._recent, key=lambda name: self._recent[name].newest_ns)]
+            self._pending += requests
+            if len(self._pending) >= _BATCH:
+                self._count_pending()
 
     def render(self, samples: list[Sample], problem: str | None) -> Page:
         """Show the services that `samples` tell of, which are those that this process owns now."""
         from streams.report import pages  # Jinja takes memory that a process nobody looks at need not spend
 
+        with self._lock:
+            self._count_pending()
         body = pages.render(
             "live.html",
             command=self._command,
@@ -73,6 +76,13 @@ class LivePage:
             zone=_ZONE,
         )
         return Page("text/html; charset=utf-8", body)
+
+    def _count_pending(self) -> None:
+        for service, requests in grouped(self._pending, attrgetter("service")).items():
+            self._recent[service].extend(requests, time.time_ns())
+        self._pending = []
+        while len(self._recent) > MAX_SERVICES:
+            del self._recent[min(self._recent, key=lambda name: self._recent[name].newest_ns)]
 
     def _service(self, name: str, hosts: dict[str, _Host]) -> _Service:
         with self._lock:

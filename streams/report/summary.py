@@ -30,7 +30,7 @@ class Summary(Sink):
         self._fates: list[str] = []
 
     def request(self, request: FinishedRequest) -> None:
-        self._totals.add(request)
+        self._totals.extend([request])
 
     def close(self, playback: Playback) -> None:
         self._fates = list(fates(playback))

@@ -8,6 +8,7 @@ from processors.spans import MILLISECOND, Record, Span
 from streams.profiler.follow import read_to_end
 from tests.support import incidents
 from tests.support.captures import NAMES, capture
+from tests.support.replays import EPOCH_NS
 
 
 def explained(records):
@@ -49,6 +50,12 @@ def test_a_step_lasts_until_its_outputs_though_its_span_is_only_a_hand_off():
     before, after = by_id(incidents.mindie())["short-0"].waits
     assert spent_ms(before) == {Work.OTHER_PREFILL: 1903 + 27, Work.OWN_PREFILL: 3, Work.NOTHING: 1}
     assert spent_ms(after) == {Work.DECODE: 20, Work.NOTHING: 1}
+
+
+def test_a_prefill_that_still_runs_when_the_spans_end_is_named():
+    cut = [one for one in incidents.mindie() if one["end_ns"] < EPOCH_NS + 1500 * MILLISECOND]
+    (wait,) = by_id(cut)["short-0"].waits
+    assert spent_ms(wait) == {Work.OTHER_PREFILL: 902}
 
 
 def test_a_mixed_step_is_shared_out_by_tokens():

@@ -13,7 +13,7 @@ NOW_NS = EPOCH_NS + 3600 * SECOND
 def recent_of(*requests, now_ns=NOW_NS):
     recent = Recent()
     for request in requests:
-        recent.add(request, now_ns)
+        recent.extend([request], now_ns)
     return recent
 
 

@@ -73,6 +73,13 @@ def test_the_workers_spans_are_found_under_a_linked_id(ask):
     ]
 
 
+def test_the_spans_of_another_server_with_the_same_id_are_left_out(ask):
+    other = [one | {"pid": 7} for one in request_spans("r", 5)]
+    warm_up = [one | {"pid": pid} for pid in (1, 7) for one in request_spans(f"first-{pid}", -500)]
+    text = ask(warm_up + request_spans("r", 0) + other, "r", "--arrival", EPOCH_NS)
+    assert re.findall(r"sendResponse a (\d+)", text) == ["1"]
+
+
 def test_a_finished_prefill_is_not_blamed_for_a_later_wait(ask):
     late = [
         span("httpReq", 10_000, 10_001, rid="late"),

@@ -1,3 +1,5 @@
+import random
+import re
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -75,6 +77,17 @@ def test_a_capture_fills_every_chart(browser, tmp_path, name):
         assert page.locator(".chart:has(path)").count() == 8
         assert page.locator("details:not(:has(.verdict))").count() == 0
         assert_fits(page)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lost_rows_and_a_wrong_clock_spoil_no_waterfall(tmp_path, seed):
+    chance, incident = random.Random(seed), (incidents.mindie, incidents.vllm, incidents.sglang_overlapped)[seed % 3]
+    ahead = request_spans("ahead", 10**11, host="b") if seed % 2 else []
+    report_of([one for one in incident() if chance.random() < 0.85] + ahead, tmp_path)
+    text = (tmp_path / "out" / "report.html").read_text("utf-8")
+    bars = [(float(left), float(width)) for left, width in re.findall(r"left:([^%]+)%;width:([^%]+)%", text)]
+    assert bars
+    assert all(0 <= left <= left + width <= 100.02 for left, width in bars)
 
 
 class ManyRequests(Input):
