@@ -104,6 +104,7 @@ class Shipper:
     def _ship_next(self) -> None:
         if chunks := self._follower.poll():
             record = envelope.encode(chunks)
+            self._follower.note_compression(chunks, len(record))
             self._in_flight_since = time.monotonic()
             self._publisher.publish(record)
             self._in_flight_since = None

@@ -47,7 +47,7 @@ def kafka_options(required: bool = True) -> Decorator:
         _file_option("--tls-cert", "A client certificate, for mutual TLS (PEM)."),
         _file_option("--tls-key", f"Its key, unless the same file has it. Any password is read from {_KEY_PASSWORD}."),
         option("--sasl-username", metavar="NAME", help="Log in with SASL."),
-        option("--sasl-mechanism", type=_MECHANISMS, default="SCRAM-SHA-512"),
+        option("--sasl-mechanism", type=_MECHANISMS, default="SCRAM-SHA-512", help="How to log in."),
         _file_option("--sasl-password-file", f"Holds the password. Otherwise it is read from {_SASL_PASSWORD}."),
     )
 

@@ -99,7 +99,7 @@ class Publisher:
         except kafka_errors.AuthorizationError as error:
             raise UserError(f"this user may not write to the topic {topic}; check its ACLs") from error
         except (kafka_errors.MessageSizeTooLargeError, kafka_errors.RecordListTooLargeError) as error:
-            hint = "raise its max.message.bytes to 1 MB or more"
+            hint = f"raise its max.message.bytes to {MAX_RECORD_BYTES}"
             raise UserError(f"the topic {topic} refuses a record of {len(value)} bytes; {hint}") from error
         except kafka_errors.KafkaError as error:
             hint = "check that it is running and that the topic has enough replicas in sync"

@@ -11,7 +11,7 @@ from streams.errors import FormatError
 from streams.formats.records import MAX_NESTING, check_nesting
 
 MAX_ROW_BYTES = 700 * 2**10
-"""Also the most text in a record: under a broker's default limit of 1 MB, even if it hardly compresses."""
+"""Also the text that a record may always hold: under a broker's default limit of 1 MB, even if it hardly compresses."""
 
 PRIVATE_KEYS = frozenset(
     {
@@ -35,7 +35,9 @@ _object = msgspec.json.Decoder(_AnyObject)
 def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
     """The texts as a JSON array, if `clean` surely has nothing to change or refuse. The fast path."""
     array = b"[%b]" % b",".join(texts)
-    if len(array) > MAX_ROW_BYTES or not array.isascii() or any(mark in array for mark in _SUSPECT):
+    if len(array) > MAX_ROW_BYTES and max(map(len, texts)) > MAX_ROW_BYTES:
+        return None
+    if not array.isascii() or any(mark in array for mark in _SUSPECT):
         return None
     try:
         # Not the array as a whole, in which two broken rows could mend each other.

@@ -23,7 +23,7 @@ POLL_INTERVAL_S = LATENESS_NS / SECOND + 0.01
 
 HEARTBEAT_INTERVAL_S = 1.0
 _RECORD_ROWS = 6000  # at 10,000 page faults take a tenth of the time; fewer rows mean more records to pay for
-_RECORD_TEXT_BYTES = MAX_ROW_BYTES
+_MAX_RECORD_TEXT_BYTES = 6 * 2**20  # fits an envelope, even if it does not compress at all
 _ROWS_AHEAD = 100_000  # of all files together; the join holds what lies beyond the slowest file
 _FILTERED_STRIDE = 5  # about one row in so many is needed
 
@@ -59,6 +59,7 @@ class Follower:
         self._reported: set[Path] = set()
         self._bad_rows = ThrottledLog(log)
         self._sent_at = -HEARTBEAT_INTERVAL_S
+        self._record_text_bytes = MAX_ROW_BYTES
         self._discover()
         if not self.files:
             if to_end:
@@ -111,6 +112,16 @@ class Follower:
             return []
         self._sent_at = now
         return chunks
+
+    def note_compression(self, chunks: list[Chunk], record_bytes: int) -> None:
+        """Let records hold more text while it compresses well, as lists that every rank repeats do.
+
+        A worker pays for each record, so this keeps its cost from growing with the ranks. A record stays under 1 MB
+        unless the text suddenly compresses four times worse.
+        """
+        if text_bytes := sum(len(group.attrs) for chunk in chunks for group in chunk.groups):
+            fitting = MAX_ROW_BYTES * text_bytes // (4 * record_bytes)
+            self._record_text_bytes = min(max(fitting, MAX_ROW_BYTES), _MAX_RECORD_TEXT_BYTES)
 
     def refresh(self) -> None:
         """Look for new files and rows without reading them, which keeps `rows_unread` and `lag_s` true."""
@@ -167,12 +178,12 @@ class Follower:
         backlog = sorted(self._ledger.backlog(), key=lambda entry: entry.tail.watermark_ns)
         stride = 1 if self._selection.keep_all else _FILTERED_STRIDE
         share = max(250, _ROWS_AHEAD // max(1, len(backlog)))
-        rows, text_bytes = _RECORD_ROWS, _RECORD_TEXT_BYTES
+        rows, text_bytes = _RECORD_ROWS, self._record_text_bytes
         slowest_ns: float = float("inf")
         read: dict[Entry, Decoded] = {}
         for entry in backlog[: self._ledger.MAX_OPEN]:
             tail, before = entry.tail, entry.tail.rowid
-            if tail.watermark_ns > slowest_ns or rows < _RECORD_ROWS / 8 or text_bytes < _RECORD_TEXT_BYTES / 8:
+            if tail.watermark_ns > slowest_ns or rows < _RECORD_ROWS / 8 or text_bytes < self._record_text_bytes / 8:
                 break
             if not entry.is_interrupted:
                 decoded = entry.file.read(tail, Allowance(min(rows, share) * stride, text_bytes, is_first=not read))

@@ -1,5 +1,6 @@
 import logging
 import os
+import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -234,6 +235,21 @@ def test_many_old_files_make_no_record_large_and_hide_no_live_one(tmp_path):
     assert len(poll_until(follower, lambda chunk: True)) <= 256
     Writer(tmp_path / "0", series(1, T0 + 10_000 * SECOND), host="pod0")
     assert rowids_of(poll_until(follower, lambda chunk: chunk.groups)) == [3]
+
+
+@pytest.mark.parametrize(("repeats", "records"), [(True, range(2, 5)), (False, range(11, 20))])
+def test_records_hold_more_text_only_while_it_compresses(tmp_path, repeats, records):
+    rng = random.Random(1)
+    lists = [rng.randbytes(5000).hex() for _ in range(1 if repeats else 800)]
+    Writer(tmp_path, [row(T0 + n, args=f'{{"rid":"{lists[n % len(lists)]}"}}') for n in range(800)])
+    follower, sizes = Follower(tmp_path, to_end=True), []
+    while not follower.finished:
+        chunks = follower.poll()
+        sizes.append(len(envelope.encode(chunks)))
+        follower.note_compression(chunks, sizes[-1])
+    assert follower.rows_read == 800
+    assert len(sizes) in records
+    assert max(sizes) < 10**6
 
 
 def test_since_skips_the_earlier_rows_but_not_one_that_is_out_of_order(tmp_path):
