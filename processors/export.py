@@ -81,7 +81,7 @@ def _cumulative(owner: tuple[str, str], hosts: list[Host]) -> Iterator[Sample]:
         yield from tally.samples(metric, owner, known)
     ranks = {rank for metric in _BY_RANK for rank in tally.labels_of(metric)}
     for process in (process for host in hosts for process in host.processes.values() if process.dialect != "generic"):
-        ranks.update(process.thread_ranks.values() or [process.rank] if process.rank else process.thread_ranks.values())
+        ranks.update(process.thread_ranks.values() or [process.rank])
     for metric in _BY_RANK:
         yield from tally.samples(metric, owner, ("", *sorted(ranks)))
 

@@ -186,11 +186,15 @@ class Dialect:
         self.milestones.scheduled(leg, leg.queued_ns if row.start_ns and queued_within else row.start_ns)
 
     def rank(self, row: Row) -> str:
-        """The data-parallel rank. A thread that has named one is that rank's scheduler."""
-        ranks = self.process.thread_ranks
-        if row.attrs.dp is not None and (row.tid in ranks or len(ranks) < MAX_RANKS):
-            ranks[row.tid] = rank_label(row.attrs.dp)
-        return ranks.get(row.tid, self.process.rank)
+        """The data-parallel rank. A thread that has named one, counted from the process's own, is its scheduler."""
+        process = self.process
+        if row.attrs.dp is not None and (row.tid in process.thread_ranks or len(process.thread_ranks) < MAX_RANKS):
+            rank = rank_label(row.attrs.dp, process.rank)
+            if not process.thread_ranks and rank != process.rank:
+                for queue in _QUEUES:  # reported before we knew whose they were
+                    self.milestones.state.gauges.get(QUEUE_DEPTH.name, {}).pop(process.rank + SEPARATOR + queue, None)
+            process.thread_ranks[row.tid] = rank
+        return process.thread_ranks.get(row.tid, process.rank)
 
     def note_batch(self, row: Row, kind: str, entries: list[Entry]) -> None:
         if entries:
@@ -200,9 +204,15 @@ class Dialect:
                 observer.batch(self.milestones.context.service, self.host, self.process, row, kind, members)
 
     def note_queue(self, row: Row) -> None:
-        size = row.attrs.queue_size
-        if size is not None and 0 <= size < MAX_TOKENS and (queue := row.attrs.queue) in _QUEUES:
-            self.set_gauge(QUEUE_DEPTH, self.rank(row) + SEPARATOR + queue, row, size)
+        size, rank = row.attrs.queue_size, self.rank(row)
+        if size is None or not 0 <= size < MAX_TOKENS or (queue := row.attrs.queue) not in _QUEUES:
+            return
+        if (ranks := self.process.thread_ranks) and row.tid not in ranks:
+            # Some other thread, such as one that takes requests: the queue is known only if there is one rank.
+            rank, *others = set(ranks.values())
+            if others:
+                return
+        self.set_gauge(QUEUE_DEPTH, rank + SEPARATOR + queue, row, size)
 
     def note_kv_usage(self, row: Row, usage: float | None) -> None:
         if usage is not None and 0 <= usage <= 1:
@@ -249,11 +259,14 @@ def tokens(count: int | None) -> int | None:
 
 
 @lru_cache(MAX_RANKS)
-def rank_label(rank: Id) -> str:
+def rank_label(rank: Id, first: str = "") -> str:
+    """A rank as a label, counted from the label `first`."""
     text = str(rank)
     if not (text.isascii() and text.isdigit()):
         return ""
-    return text if len(text) < 5 and int(text) < MAX_RANKS else OVERFLOW
+    if len(text) > 4 or first == OVERFLOW or (number := int(text) + int(first or 0)) >= MAX_RANKS:
+        return OVERFLOW
+    return str(number)
 
 
 def batch_kind(prefills: bool, decodes: bool) -> str:

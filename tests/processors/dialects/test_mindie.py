@@ -164,6 +164,15 @@ def test_load_is_reported_by_data_parallel_rank(run, server):
     assert run.value("llm_queue_depth") == 0
 
 
+@pytest.mark.parametrize(("meta", "rank"), [({}, "0"), ({"dpRankId": "3"}, "3")])
+def test_a_queue_has_one_series_whichever_thread_reports_it(run, meta, rank):
+    server = Mindie(run, **meta)
+    server.arrive("first")
+    server.admit("first", tid=10)
+    server.file("Schedule/Enqueue", 20, rid="second", size=9, status="waiting", tid=2)
+    assert [(s.labels[2:], s.value) for s in run.until(1000).samples("llm_queue_depth")] == [((rank, "waiting"), 9)]
+
+
 def test_an_arrival_that_is_written_after_the_queueing_is_still_the_arrival(run, server):
     server.file("Schedule/Enqueue", 3, rid="r", size=1, status="waiting")
     server.admit("r")
