@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
@@ -18,6 +19,8 @@ from streams.errors import UserError
 from streams.exporter import Address
 from streams.kafka.connect import Cluster
 from streams.kafka.topics import ensure_topics
+
+T = TypeVar("T")
 
 _PATIENCE_S = 300
 _COUNTER = re.compile(r"^(\w+_(?:total|count|sum|bucket)\{.*\}) (\S+)(?: \S+)?$", re.MULTILINE)
@@ -87,15 +90,16 @@ class Fleet:
         self.members.append(worker := Worker(name, [*self.options, *options], self.folder))
         return worker
 
-    def wait(self, condition: Callable[[], object], what: str, patience_s: float = _PATIENCE_S) -> None:
-        """No command may fail meanwhile."""
+    def wait(self, condition: Callable[[], T], what: str, patience_s: float = _PATIENCE_S) -> T:
+        """Return the first true value of `condition`. No command may fail meanwhile."""
         deadline = time.monotonic() + patience_s
-        while not condition():
+        while not (value := condition()):
             for member in self.members:
                 member.check()
             if time.monotonic() > deadline:
                 raise UserError(f"gave up waiting for {what}")
             time.sleep(0.1)
+        return value
 
 
 @contextmanager

@@ -61,10 +61,11 @@ def _total(exposition: str, name: str, label: str = "") -> float:
     return sum(map(float, re.findall(rf"^{name}{{.*{label}.*}} (\S+)$", exposition, re.MULTILINE)))
 
 
-def _has_seen(worker: Worker, requests: int) -> bool:
-    """The end of the last round may still be held back, in case earlier rows come."""
+def _scrape_after(worker: Worker, requests: int) -> str:
+    """A scrape, if it has seen the requests. The end of the last round may still be held back for ordering."""
     shown = worker.scrape()
-    return _total(shown, STARTED.name) + _total(shown, UNMEASURED.name, 'reason="limit"') > requests - _ROUND
+    seen = _total(shown, STARTED.name) + _total(shown, UNMEASURED.name, 'reason="limit"')
+    return shown if seen > requests - _ROUND else ""
 
 
 def _measure(broker: str | None, requests: int, ending: bool) -> list[float]:
@@ -80,10 +81,10 @@ def _measure(broker: str | None, requests: int, ending: bool) -> list[float]:
         per_step = requests // _STEPS // _ROUND
         for sent in range(per_step * _ROUND, requests + 1, per_step * _ROUND):
             spans.append("service", (record for _ in range(per_step) for record in next(rounds)))
-            fleet.wait(partial(_has_seen, worker, sent), f"{sent} requests")
+            shown = fleet.wait(partial(_scrape_after, worker, sent), f"{sent} requests")
             assert worker.process
             peaks_mb.append(usage.peak_mb(worker.process.pid))
-            held = _total(worker.scrape(), OPEN_REQUESTS.name)
+            held = _total(shown, OPEN_REQUESTS.name)
             click.echo(f"{sent:>10,} requests: {held:>8,.0f} open, peak {peaks_mb[-1]:.0f} MB")
     return peaks_mb
 
