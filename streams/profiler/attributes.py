@@ -34,14 +34,16 @@ _object = msgspec.json.Decoder(_AnyObject)
 
 def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
     """The texts as a JSON array, if `clean` surely has nothing to change or refuse. The fast path."""
-    array = b"[%b]" % b",".join(texts)
-    if len(array) > MAX_ROW_BYTES and max(map(len, texts)) > MAX_ROW_BYTES:
+    lines, count = b"\n".join(texts), len(texts)
+    if len(lines) > MAX_ROW_BYTES and max(map(len, texts)) > MAX_ROW_BYTES:
         return None
-    if not array.isascii() or any(mark in array for mark in _SUSPECT):
+    # No JSON value holds "}\n{", so two broken rows cannot mend each other, as they could in an array.
+    if not lines.count(b"\n") == lines.count(b"}\n{") == count - 1:
+        return None
+    if not lines.isascii() or any(mark in lines for mark in _SUSPECT) or not _is_shallow(lines, count):
         return None
     try:
-        # Not the array as a whole, in which two broken rows could mend each other.
-        return array if _is_shallow(array, len(texts)) and all(map(_object.decode, texts)) else None
+        return b"[%b]" % b",".join(texts) if len(_object.decode_lines(lines)) == count else None
     except msgspec.DecodeError:
         return None
 
