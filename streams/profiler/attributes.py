@@ -40,10 +40,11 @@ def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
     # No JSON value holds "}\n{", so two broken rows cannot mend each other, as they could in an array.
     if not lines.count(b"\n") == lines.count(b"}\n{") == count - 1:
         return None
-    if not lines.isascii() or any(mark in lines for mark in _SUSPECT) or not _is_shallow(lines, count):
+    if not lines.isascii() or any(mark in lines for mark in _SUSPECT):
         return None
+    array = b"[%b]" % b",".join(texts)
     try:
-        return b"[%b]" % b",".join(texts) if len(_object.decode_lines(lines)) == count else None
+        return array if _is_shallow(array, count) and len(_object.decode_lines(lines)) == count else None
     except msgspec.DecodeError:
         return None
 
