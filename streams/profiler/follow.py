@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from processors.spans import SECOND, Chunk, SourceState
+from processors.spans import Chunk, SourceState
 from streams.errors import ThrottledLog, UserError
 from streams.profiler.attributes import MAX_ROW_BYTES
 from streams.profiler.database import STUCK_AFTER_S
@@ -14,12 +14,12 @@ from streams.profiler.decode import Decoded
 from streams.profiler.discovery import HOW_TO_ENABLE, Finder, Rota
 from streams.profiler.files import ProfilerFile, Selection, printable
 from streams.profiler.ledger import Entry, Ledger
-from streams.profiler.tail import LATENESS_NS, Allowance
+from streams.profiler.tail import Allowance
 
 log = logging.getLogger(__name__)
 
-POLL_INTERVAL_S = LATENESS_NS / SECOND + 0.01
-"""Just over the lateness, so that the watermark passes a row at the poll after the one that read it."""
+POLL_INTERVAL_S = 0.2
+"""A poll costs much the same whatever it finds. It is over the lateness, so the next one's watermark passes its rows."""
 
 HEARTBEAT_INTERVAL_S = 1.0
 _RECORD_ROWS = 6000  # at 10,000 page faults take a tenth of the time; fewer rows mean more records to pay for
