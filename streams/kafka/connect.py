@@ -1,6 +1,7 @@
 """Reaching a Kafka cluster, and saying why it cannot be reached."""
 
 import logging
+import re
 import ssl
 import threading
 import time
@@ -25,6 +26,7 @@ _REMINDER_S = 60
 # The client logs each failed attempt, with tracebacks. What matters of that reaches the user through `_cause`.
 _client_log = logging.getLogger("kafka")
 _client_log.propagate = False
+logging.getLogger("kafka.net.connection").setLevel(logging.INFO)  # which tells whether a broker answered at all
 
 _REFUSALS = {
     "SaslAuthenticationFailed": "rejected the user name or password; check --sasl-username and the password",
@@ -111,7 +113,7 @@ class Cluster:
 
 class _Complaints(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self.text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -122,6 +124,11 @@ def _cause(cluster: Cluster, complaints: str) -> UserError:
     for sign, refusal in _REFUSALS.items():
         if sign in complaints:
             return UserError(f"the broker at {cluster.address} {refusal}")
+    # A broker hangs up as it refuses a login, and a client that reads both at once drops the refusal.
+    hang_ups = len(re.findall("Bootstrap connection .* failed: .*disconnected", complaints))
+    if cluster.sasl and hang_ups >= 3 and "version identified" in complaints and "ECONNREFUSED" not in complaints:
+        refusal = "rejected the user name or password, or the mechanism; check them and --sasl-mechanism"
+        return UserError(f"the broker at {cluster.address} {refusal}")
     outage = next((outage for sign, outage in _OUTAGES.items() if sign in complaints), None)
     outage = outage or "it does not answer; check --broker, the broker's advertised listeners and any firewall"
     return BrokerUnavailableError(f"cannot reach the broker at {cluster.address}: {outage}")
