@@ -22,8 +22,8 @@ class AssemblyState(Struct, omit_defaults=True):
     waiting: set[int] = field(default_factory=set)
     """Requests that wait for another host, or for time, and so are looked at again without being touched."""
     reviewed_ms: int = 0
-    given_up: dict[str, bool] = {}
-    """Ids of split requests that were reported with a leg missing. Should it still come, it is no new request."""
+    given_up: dict[str, int] = {}
+    """Ids of split requests that were reported with a leg missing, with their last time. That leg is no new request."""
 
 
 class Assembly:
@@ -79,7 +79,7 @@ class Assembly:
         if leg.bond is Bond.NONE or (leg.bond is Bond.SPLIT and not leg.arrived_ns and not leg.closed_ns):
             return
         if leg.bond is Bond.SPLIT and not leg.is_no_request and not request.head:
-            if leg.request_id in self.state.given_up:
+            if leg.first_seen_ns <= self.state.given_up.get(leg.request_id, 0):
                 peers.close(leg)
                 self._drop(request)
                 return
@@ -109,7 +109,7 @@ class Assembly:
                 if self._context.observer:
                     self._context.observer.finished(finished, request.legs)
                 if figures.head.bond is Bond.SPLIT and split.lacks_a_leg(request, peers):
-                    self._give_up(figures.head.request_id)
+                    self._give_up(request)
         if figures.outcome:
             self._drop(request)
 
@@ -165,8 +165,8 @@ class Assembly:
             if not self._by_id[key]:
                 del self._by_id[key]
 
-    def _give_up(self, request_id: str) -> None:
+    def _give_up(self, request: Request) -> None:
         given_up = self.state.given_up
-        given_up[request_id] = True
+        given_up[request.legs[0].request_id] = max(leg.last_seen_ns for leg in request.legs) + split.MAX_SKEW_NS
         if len(given_up) > _MAX_GIVEN_UP:
             del given_up[next(iter(given_up))]

@@ -110,7 +110,7 @@ class Host:
         for bad_row in bad:
             self._refuse(f"{where} {bad_row.rowid}", bad_row.reason, by_reader=True)
         dialect = None if process.dialect == Generic.name else self._dialect(process)
-        wanted = () if process.is_echo else dialect.handlers if dialect else ALL_NEEDED
+        wanted = dialect.wanted() if dialect else ALL_NEEDED
         late_ns = min(promised_ns, process.watermark_ns) - self._context.rules.source_timeout_ns
         late: list[Row] = []
         unused, used = count - len(bad), 0

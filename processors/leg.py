@@ -71,9 +71,13 @@ class Leg(Struct, omit_defaults=True, eq=False):
     queued_ns: int = 0
     admitted: bool = False
     scheduled_ns: int = 0
+    listed_ns: int = 0
+    """Its last step before the first token."""
     token_ns: int = 0
     candidate_ns: int = 0
     """The first token, unless more of the prompt turns out to follow."""
+    confirm_ns: int = 0
+    """When the candidate stands, if nothing has spoken against it."""
     missed_ns: int = 0
     """When it became clear that the first token had passed unseen."""
     last_token_ns: int = 0
@@ -113,8 +117,6 @@ class Leg(Struct, omit_defaults=True, eq=False):
     scheduler: int = 0
     """Of the processes that repeat one another's events, the one that is believed."""
 
-    attempts: int = 0
-    last_attempt_ns: int = 0
     handover_ns: int = 0
     handover_done_ns: int = 0
     pull_start_ns: int = 0

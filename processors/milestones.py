@@ -10,13 +10,14 @@ from processors.context import Context
 from processors.identity import Scope, ScopeState
 from processors.leg import Leg, Outcome
 from processors.metrics import CACHE_HIT, PREEMPTIONS, QUEUE_DEPTH
-from processors.spans import MAX_TIME_NS, SECOND
+from processors.spans import MAX_TIME_NS, MILLISECOND, SECOND
 from processors.watermarks import LOST, Process
 
 SHORT_WAIT_NS = SECOND
 """How long a verdict waits for a row that the same process writes within a millisecond."""
 LONG_WAIT_NS = 2 * SECOND
 """How long it waits for a row of another process."""
+_DOUBT_NS = 300 * MILLISECOND
 _CLOSING_WAIT_NS = 5 * SECOND  # a closed process's requests may still reach the host's other processes
 
 _Timer = tuple[int, int, Leg]
@@ -56,8 +57,8 @@ class Milestones:
         self.scope(leg.scope).add(leg)
         self._touch(leg.request)
         self._set_deadline(leg, leg.deadline_ns or self._next_deadline(leg, 0))
-        if leg.verdict_due_ns:
-            self._arm(self._verdicts, leg.verdict_due_ns, leg)
+        for due_ns in filter(None, (leg.verdict_due_ns, leg.confirm_ns)):
+            self._arm(self._verdicts, due_ns, leg)
 
     def arrived(self, leg: Leg, at_ns: int) -> None:
         leg.arrived_ns = leg.first_seen_ns = at_ns
@@ -87,6 +88,17 @@ class Milestones:
         else:
             leg.preempted_ns = None
 
+    def token(self, leg: Leg, at_ns: int, is_doubtful: bool) -> None:
+        """As `output`, but a doubtful first token waits a moment for the next step to show that it is no later one."""
+        if leg.confirm_ns:
+            self.confirm_token(leg)
+        elif is_doubtful and not leg.has_output:
+            leg.confirm_ns = at_ns + _DOUBT_NS
+            self.propose_token(leg, at_ns)
+            self._arm(self._verdicts, leg.confirm_ns, leg)
+            return
+        self.output(leg, at_ns)
+
     def output(self, leg: Leg, at_ns: int) -> None:
         """One or more tokens were produced."""
         if leg.outputs:
@@ -98,13 +110,14 @@ class Milestones:
                 leg.longest_pause_ns = pause_ns
                 self.state.has_decoded = True
         else:
-            leg.token_ns, leg.candidate_ns = (0 if leg.missed_ns else at_ns), 0
+            leg.token_ns, leg.candidate_ns, leg.confirm_ns = (0 if leg.missed_ns else at_ns), 0, 0
             self._touch(leg.request)
         leg.outputs += 1
         leg.last_token_ns = self.state.last_output_ns = at_ns
 
     def outputs(self, leg: Leg, last_ns: int, count: int, longest_pause_ns: int) -> None:
         """Several outputs at once, none of them the first."""
+        self.confirm_token(leg)
         self.missed_token(leg, last_ns)
         leg.outputs += count
         leg.longest_pause_ns = max(leg.longest_pause_ns, longest_pause_ns)
@@ -121,7 +134,7 @@ class Milestones:
 
     def missed_token(self, leg: Leg, at_ns: int) -> None:
         if not leg.has_output:
-            leg.missed_ns, leg.candidate_ns = at_ns, 0
+            leg.missed_ns, leg.candidate_ns, leg.confirm_ns = at_ns, 0, 0
 
     def conclude(self, leg: Leg, outcome: Outcome, at_ns: int, wait_ns: int = 0) -> None:
         """The leg ended at `at_ns`, unless a row within `wait_ns` says otherwise."""
@@ -141,7 +154,7 @@ class Milestones:
     def close(self, leg: Leg, at_ns: int, otherwise: Outcome = Outcome.OPEN) -> None:
         """Settle the leg with the outcome that it has, having watched it until `at_ns`."""
         leg.outcome = leg.outcome or otherwise
-        if leg.outcome is Outcome.COMPLETED and leg.output_tokens == 1:
+        if leg.confirm_ns or (leg.outcome is Outcome.COMPLETED and leg.output_tokens == 1):
             self.confirm_token(leg)
         self._end_preemption(leg, leg.ended_ns)
         leg.closed_ns, leg.verdict_due_ns = self.seen_until(leg, at_ns), 0
@@ -186,6 +199,8 @@ class Milestones:
         verdicts, deadlines = self._verdicts, self._deadlines
         while verdicts and verdicts[0][0] < now_ns:
             due_ns, _, leg = heappop(verdicts)
+            if leg.confirm_ns == due_ns:
+                self.confirm_token(leg)
             if leg.verdict_due_ns == due_ns:
                 if leg.outcome is Outcome.ABORTED and any(process.gap == LOST for process in self.gaps(leg)):
                     self.revive(leg)  # the row that would have said otherwise may be among those lost

@@ -1,5 +1,7 @@
 """A MindIE request across its coordinator, its prefill host and its decode host, each with its own clock."""
 
+from functools import cached_property
+
 from msgspec.structs import replace
 
 from processors.host import Host
@@ -10,7 +12,7 @@ from processors.request import Figures, Request, measure, per_token_ns, tokens_i
 from processors.spans import MILLISECOND, SECOND, SourceState
 
 MAX_SKEW_NS = 60 * SECOND
-"""Legs whose clocks differ by more may not find each other, and a hop that takes longer is no hop."""
+"""Legs whose clocks differ by more find each other only if they are read at about the same time."""
 _TOLERANCE_NS = 10 * MILLISECOND
 _DISCOVERY_MS = 5000  # shippers that start together do not appear together
 
@@ -20,30 +22,47 @@ class Legs:
 
     def __init__(self, legs: list[Leg]) -> None:
         ordered = sorted(legs, key=lambda leg: (leg.first_seen_ns, leg.host))
-        self.coordinator = next((leg for leg in ordered if leg.role is Role.COORDINATOR), None)
+        self.dispatches = [leg for leg in ordered if leg.role is Role.COORDINATOR]
         self.prefills = [leg for leg in ordered if leg.role is Role.PREFILL]
         self.decodes = [leg for leg in ordered if leg.role is Role.DECODE]
         self.engines = self.prefills + self.decodes
         self.handovers = [leg for leg in self.prefills if leg.outcome is Outcome.HANDED_OVER]
         self.completed = next((leg for leg in self.engines if leg.outcome is Outcome.COMPLETED), None)
 
+    @cached_property
+    def coordinator(self) -> Leg | None:
+        """The dispatches as one leg."""
+        if len(self.dispatches) < 2:
+            return next(iter(self.dispatches), None)
+        first, answered = (
+            self.dispatches[0],
+            next((leg for leg in self.dispatches if leg.has_output), self.dispatches[-1]),
+        )
+        start = {"serial": first.serial, "arrived_ns": first.arrived_ns, "first_seen_ns": first.first_seen_ns}
+        output = {"token_ns": answered.token_ns, "missed_ns": answered.missed_ns, "outputs": answered.outputs}
+        return replace(self.dispatches[-1], **start, **output)
+
     def missing(self) -> list[Role]:
         """The roles of which the legs that are there imply more."""
         retries = sum(leg.outcome is Outcome.RETRIED for leg in self.decodes)
-        attempts = max(self.coordinator.attempts if self.coordinator else 0, len(self.decodes), retries + 1)
+        attempts = max(len(self.dispatches), len(self.decodes), retries + 1)
         lacks = {Role.PREFILL: len(self.prefills) < attempts, Role.DECODE: len(self.decodes) < len(self.handovers)}
         return [role for role, lacking in lacks.items() if lacking]
 
 
 def owner(leg: Leg, others: list[Request]) -> Request | None:
-    """The request that a leg belongs to, among those with its id. A request that is whole takes no later leg."""
+    """The request that a leg belongs to, among those with its id."""
 
     def accepts(request: Request) -> bool:
         legs = Legs(request.legs)
-        if leg.role is Role.COORDINATOR:
-            return legs.coordinator is None
-        is_later = legs.completed is not None and legs.completed.ended_ns < leg.first_seen_ns
-        return not is_later or leg.role in legs.missing()
+        if leg.role in legs.missing() or (leg.role is Role.COORDINATOR and not legs.dispatches):
+            return True
+        # Otherwise it is another attempt. A finished request has none, but an earlier one may be read late.
+        if legs.completed:
+            return leg.first_seen_ns <= legs.completed.ended_ns
+        since_ns = leg.first_seen_ns - max(own.last_seen_ns for own in request.legs)
+        is_running = any(not own.closed_ns for own in legs.engines)
+        return is_running or since_ns <= (MAX_SKEW_NS if legs.missing() else LONG_WAIT_NS)
 
     def distance_ns(request: Request) -> int:
         return min(abs(other.first_seen_ns - leg.first_seen_ns) for other in request.legs)
@@ -54,9 +73,9 @@ def owner(leg: Leg, others: list[Request]) -> Request | None:
 def read(request: Request, peers: Peers) -> Figures | None:
     """The request's figures, or None while it is not known where it arrived."""
     legs = Legs(request.legs)
-    if legs.coordinator and request.head and request.head != legs.coordinator.serial:
-        peers.close(legs.coordinator)  # it came after we had stopped waiting for it
-        legs.coordinator = None
+    if legs.dispatches and request.head and request.head != legs.dispatches[0].serial:
+        peers.close(legs.dispatches[-1])  # it came after we had stopped waiting for it
+        legs = Legs(legs.engines or legs.dispatches)
     coordinator = legs.coordinator
     first = coordinator or legs.engines[0]
     if coordinator is None and not request.head and _awaits_coordinator(first, peers):
@@ -70,11 +89,11 @@ def read(request: Request, peers: Peers) -> Figures | None:
     figures = Figures(head)
     if outcome or Role.PREFILL not in legs.missing() or request.queue_wait_ns is not None:
         figures = _until_first_token(legs, head, peers)
-    figures.overdue = _is_overdue(legs, head, peers)
+    figures.overdue = _is_overdue(legs, coordinator or head, peers)
     if outcome and not peers.awaited:
         _after_first_token(figures, legs, outcome)
-        if coordinator:
-            peers.close(coordinator)
+        for leg in legs.dispatches:
+            peers.close(leg)
     return figures
 
 
@@ -134,12 +153,13 @@ def _entry(legs: Legs) -> Leg:
     return replace(entry, arrived_ns=arrived_ns, token_ns=answered.token_ns)
 
 
-def _lead_ns(coordinator: Leg, entry: Leg, figures: Figures) -> int | None:
+def _lead_ns(coordinator: Leg, legs: Legs, entry: Leg, figures: Figures) -> int | None:
     """From the dispatch to the prefill host's arrival. Where the clocks disagree, the first token lines them up."""
     lead_ns = entry.arrived_ns - coordinator.arrived_ns
     both_saw_token = bool(entry.token_ns and coordinator.token_ns)
     is_token_in_order = not both_saw_token or entry.token_ns <= coordinator.token_ns + _TOLERANCE_NS
-    if is_token_in_order and lead_ns >= 0 and entry.arrived_ns - coordinator.last_attempt_ns <= MAX_SKEW_NS:
+    is_near = both_saw_token or entry.arrived_ns - legs.dispatches[-1].arrived_ns <= LONG_WAIT_NS
+    if is_token_in_order and is_near and lead_ns >= 0:
         return lead_ns
     figures.skewed = True
     lead_ns += coordinator.token_ns - entry.token_ns
@@ -149,7 +169,7 @@ def _lead_ns(coordinator: Leg, entry: Leg, figures: Figures) -> int | None:
 def _until_first_token(legs: Legs, head: Leg, peers: Peers) -> Figures:
     coordinator = legs.coordinator
     if not legs.prefills:
-        return replace(measure(head), outcome=None) if coordinator else Figures(head)
+        return replace(measure(coordinator), head=head, outcome=None) if coordinator else Figures(head)
     entry = _entry(legs)
     figures = replace(measure(entry), head=head, outcome=None, e2e_ns=None)
     is_last_attempt = legs.completed is not None or all(leg.closed_ns for leg in legs.engines)
@@ -160,15 +180,16 @@ def _until_first_token(legs: Legs, head: Leg, peers: Peers) -> Figures:
     frontend_ns, ttft_ns, figures.frontend_ns, figures.ttft_ns = figures.frontend_ns, figures.ttft_ns, None, None
     if not entry.arrived_ns:
         figures.ttft_ns = measure(coordinator).ttft_ns
-    elif _can_compare_clocks(coordinator, entry, peers) and (lead := _lead_ns(coordinator, entry, figures)) is not None:
-        figures.frontend_ns, figures.ttft_ns = total([lead, frontend_ns]), total([lead, ttft_ns])
+    elif _can_compare_clocks(coordinator, legs, entry, peers):
+        lead_ns = _lead_ns(coordinator, legs, entry, figures)
+        figures.frontend_ns, figures.ttft_ns = total([lead_ns, frontend_ns]), total([lead_ns, ttft_ns])
     return figures
 
 
-def _can_compare_clocks(coordinator: Leg, entry: Leg, peers: Peers) -> bool:
+def _can_compare_clocks(coordinator: Leg, legs: Legs, entry: Leg, peers: Peers) -> bool:
     if not entry.token_ns:
         return not peers.awaited and bool(entry.closed_ns)
-    expected_ns = coordinator.last_attempt_ns + entry.token_ns - entry.arrived_ns + SHORT_WAIT_NS
+    expected_ns = legs.dispatches[-1].arrived_ns + entry.token_ns - entry.arrived_ns + SHORT_WAIT_NS
     return (
         coordinator.has_output
         or bool(coordinator.closed_ns)
@@ -215,7 +236,7 @@ def _across_hosts(figures: Figures, legs: Legs, outcome: Outcome) -> None:
         shift_ns = _decode_shift_ns((legs.handovers or legs.prefills)[-1], last, figures)
         _join_outputs(figures, entry, legs.decodes, shift_ns)
     if outcome is last.outcome and outcome in (Outcome.COMPLETED, Outcome.ABORTED) and entry.arrived_ns:
-        lead_ns = _lead_ns(legs.coordinator, entry, figures) if legs.coordinator else 0
+        lead_ns = _lead_ns(legs.coordinator, legs, entry, figures) if legs.coordinator else 0
         figures.e2e_ns = total([lead_ns, figures.between(entry.arrived_ns, last.ended_ns + shift_ns)])
 
 

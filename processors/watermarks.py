@@ -47,8 +47,10 @@ class Process(Struct, omit_defaults=True, eq=False):
     kv_capacity: float = 0
     takes_requests: bool = False
     sends_responses: bool = False
+    ends_replies: bool = False
     reports_batches: bool = False
     is_echo: bool = False
+    last_step_ns: int = 0
     running: list[str] = []
 
 

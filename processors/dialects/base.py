@@ -1,6 +1,6 @@
 """What all dialects share: finding the legs that a row names, and reporting an engine's load."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import lru_cache
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ from processors.metrics import BATCH_SIZE, KV_USAGE, OVERFLOW, QUEUE_DEPTH, SPAN
 from processors.milestones import SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
 from processors.rules import MAX_ID_LENGTH, MAX_RANKS
-from processors.spans import BadRow, Group
+from processors.spans import MILLISECOND, SECOND, BadRow, Group
 from processors.watermarks import Process
 
 Handler = Callable[[Row], None]
@@ -22,7 +22,10 @@ Handler = Callable[[Row], None]
 MAX_TOKENS = 2**32
 STEPS_IN_FLIGHT = 4
 """How far a scheduler's count of a request's tokens may run ahead of its output, or jump, with no row lost."""
+QUIET_NS = 250 * MILLISECOND
+"""An engine that has work and writes nothing for this long may have had its profiling off."""
 _QUEUES = ("waiting", "running", "swapped")
+_CONTEST_NS = 5 * SECOND
 _READINGS = {"Queue": len(_QUEUES), "KVCacheStatus": 1}
 
 
@@ -55,6 +58,10 @@ class Dialect:
     def events(self) -> dict[str, Handler]:
         """The handler of each event name. The names must be in `processors.vocabulary`."""
         raise NotImplementedError
+
+    def wanted(self) -> Container[str]:
+        """The event names that are worth parsing now."""
+        return self.handlers
 
     def parse(self, group: Group) -> tuple[list[Row], list[BadRow]]:
         """A group's rows, or fewer that mean the same."""
@@ -113,10 +120,10 @@ class Dialect:
 
     def begin(self, key: str, row: Row, request_id: str | None = None, is_twin: bool = False) -> Leg | None:
         """Open a leg, unless the row is late or a limit forbids it."""
-        if self.milestones.late or not key:
+        if self.milestones.late:
             return None
-        if len(key) > MAX_ID_LENGTH:
-            self._refuse(row, "id_too_long")
+        if not 0 < len(key) <= MAX_ID_LENGTH:
+            self._refuse(row, "id_too_long" if key else "empty_id")
             return None
         process = self.process
         leg = Leg(
@@ -157,9 +164,16 @@ class Dialect:
     def replace(self, rid: str, row: Row) -> Leg | None:
         if self.milestones.late:
             return None
+        is_contested = False
         while earlier := self.open.get(rid):
+            is_running = not earlier.outcome and row.end_ns - earlier.last_seen_ns < _CONTEST_NS
+            is_contested |= is_running and self.process.number not in earlier.processes
             self.milestones.close(earlier, earlier.last_seen_ns)
-        return self.begin(rid, row)
+        leg = self.begin(rid, row)
+        if leg and is_contested:  # another server of this host still writes rows with this id
+            self.milestones.scheduled(leg, 0)
+            self.milestones.missed_token(leg, row.end_ns)
+        return leg
 
     def involve(self, leg: Leg) -> None:
         """From now on, the leg is in sight only while this process is."""
@@ -173,6 +187,16 @@ class Dialect:
             leg.prompt_tokens = prompt
         if (reply := tokens(row.attrs.reply_tokens)) is not None:
             leg.output_tokens = reply
+
+    def note_token(self, leg: Leg, at_ns: int) -> None:
+        """A token long after the request's last step follows either a long prefill, or a hole in the capture."""
+        self.milestones.token(leg, at_ns, at_ns - (leg.listed_ns or leg.first_seen_ns) > QUIET_NS)
+
+    def check_only_output(self, leg: Leg, reply_tokens: int | None, at_ns: int) -> None:
+        """A long reply whose only output is its last has lost the others."""
+        is_slow = at_ns - (leg.listed_ns or leg.first_seen_ns) > SHORT_WAIT_NS
+        if is_slow and not leg.candidate_ns and (reply_tokens or 0) > STEPS_IN_FLIGHT:
+            self.milestones.missed_token(leg, at_ns)
 
     def note_cache_hit(self, leg: Leg, ratio: float | None) -> None:
         """Only the attempt that admits the request counts."""

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from processors.dialects.base import STEPS_IN_FLIGHT, Dialect, Handler, batch_kind, named_batch_kind, rank_label
 from processors.identity import without_suffix
-from processors.leg import Bond, Leg, Outcome
-from processors.milestones import SHORT_WAIT_NS
+from processors.leg import Leg, Outcome
+from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
 from processors.rows import Entry, Id, Row
 from processors.watermarks import Process
 
@@ -50,18 +50,20 @@ class Generic(Dialect):
         }
 
     def find(self, rid: Id) -> Leg | None:
-        text = str(rid)
-        if leg := self.open.get(text) or self.open.get(text.rpartition(_CHILD_MARK)[0]):
-            return leg
-        # An engine that we do not know may sit behind a vLLM front end that we do.
-        leg = self.open.get(without_suffix(text))
-        return leg if leg and leg.bond is Bond.SHARED else None
+        return self.open.get(self._key(str(rid)))
+
+    def _key(self, rid: str) -> str:
+        return rid if rid in self.open else self.scope.links.get(rid) or rid.rpartition(_CHILD_MARK)[0] or rid
 
     def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
-        parent, is_child, _ = str(rid).rpartition(_CHILD_MARK)
-        if not is_child or rid in self.open:
-            return super().resolve(rid, row, create)
-        if leg := super().resolve(parent, row, create):
+        """An id may be that of a vLLM v0 child, or have the random suffix of a vLLM whose events we do not know."""
+        text = str(rid)
+        if self.find(text) is None:
+            arrived = self.open.get(without_suffix(text))
+            if arrived and not (arrived.queued_ns or arrived.admitted or arrived.has_output):
+                self.scope.links[text] = arrived.key
+        leg = super().resolve(self._key(text), row, create)
+        if leg and leg.key != text and _CHILD_MARK in text:
             leg.forked = True
         return leg
 
@@ -102,6 +104,9 @@ class Generic(Dialect):
         """Each admission after the first follows a preemption, which no other row may have shown."""
         rank = self.rank(row)
         for leg in self.legs(row, create=False):
+            leg.scheduler = leg.scheduler or self.process.number
+            if leg.scheduler != self.process.number:
+                continue  # another rank repeats the row
             leg.rank, leg.preemptions = rank, leg.preemptions or 0
             if leg.admissions > leg.preemptions and not leg.forked:
                 self.milestones.preempted(leg, 0)
@@ -125,7 +130,7 @@ class Generic(Dialect):
         """`iter` counts output tokens, so it is 0 for every chunk of the prompt."""
         if entry.tokens == 0:
             return
-        leg.last_seen_ns = max(leg.last_seen_ns, row.end_ns)
+        leg.last_seen_ns = leg.listed_ns = max(leg.last_seen_ns, row.end_ns)
         iteration = _iteration(leg, entry, row)
         leg.iteration = min(max(iteration or 0, 0), 2**32)
         if entry.dp is not None:
@@ -137,21 +142,23 @@ class Generic(Dialect):
             self.schedule_in(leg, row)
         if leg.guessed_end and leg.outcome:
             self._was_not_the_end(leg)
-        if leg.candidate_ns and iteration:
+        if leg.iteration > STEPS_IN_FLIGHT or (iteration and not leg.scheduled_ns and not leg.arrived_ns):
+            self.milestones.missed_token(leg, row.end_ns)
+        elif iteration or leg.confirm_ns:
             self.milestones.confirm_token(leg)
         elif leg.candidate_ns and iteration == 0:
             self.milestones.propose_token(leg, 0)
-        elif leg.iteration > STEPS_IN_FLIGHT or (iteration and not leg.scheduled_ns and not leg.arrived_ns):
-            self.milestones.missed_token(leg, row.end_ns)
 
     def on_response(self, row: Row) -> None:
         self.process.sends_responses = True
         for leg in self.legs(row):
             if not row.attrs.end_flag:
                 self._output(leg, row)
-            elif leg.queued_ns and not leg.admitted and not leg.has_output:
-                self._conclude(leg, Outcome.ABORTED, row)
+            elif self.process.ends_replies or (leg.queued_ns and not (leg.admitted or leg.outputs or leg.confirm_ns)):
+                self.on_last_response(leg, row)
             else:
+                if leg.confirm_ns:
+                    self.milestones.confirm_token(leg)
                 if leg.iteration:
                     self.milestones.missed_token(leg, row.end_ns)  # the only response to many steps
                 self.milestones.output(leg, row.end_ns)
@@ -172,13 +179,32 @@ class Generic(Dialect):
             else:
                 self.milestones.propose_token(leg, row.end_ns)
 
+    def on_last_response(self, leg: Leg, row: Row) -> None:
+        """A last token and an abort look alike. It is an abort unless the end of a reply comes with it."""
+        if leg.outcome is Outcome.COMPLETED and not leg.guessed_end:
+            self._last_token(leg, row.end_ns)
+            self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
+        elif leg.outcome is not Outcome.RETRIED:
+            leg.guessed_end = False
+            self.milestones.conclude(leg, Outcome.ABORTED, row.end_ns, LONG_WAIT_NS)
+
     def on_decode_end(self, row: Row) -> None:
+        self.process.ends_replies = True
         for leg in self.legs(row):
             self.note_sizes(leg, row)
             was_told = leg.outcome is not None and not leg.guessed_end
             leg.guessed_end = False
-            ended_ns = leg.ended_ns if was_told else row.end_ns
-            self.milestones.conclude(leg, Outcome.COMPLETED, ended_ns, 0 if was_told else SHORT_WAIT_NS)
+            self.complete(leg, leg.ended_ns if was_told else row.end_ns, 0 if was_told else SHORT_WAIT_NS)
+
+    def complete(self, leg: Leg, at_ns: int, wait_ns: int) -> None:
+        """The reply is whole, so what looked like an abort was its last token."""
+        if leg.outcome is Outcome.ABORTED:
+            self._last_token(leg, leg.ended_ns)
+        self.milestones.conclude(leg, Outcome.COMPLETED, at_ns, wait_ns)
+
+    def _last_token(self, leg: Leg, at_ns: int) -> None:
+        self.check_only_output(leg, leg.output_tokens, at_ns)
+        self.milestones.token(leg, at_ns, is_doubtful=False)
 
     def on_http_response(self, row: Row) -> None:
         """With the reply's size it is the end. Without, it may as well be the headers, or one piece of a stream."""
@@ -201,7 +227,7 @@ class Generic(Dialect):
     def _output(self, leg: Leg, row: Row) -> None:
         if leg.guessed_end and leg.outcome:
             self._was_not_the_end(leg)
-        self.milestones.output(leg, row.end_ns)
+        self.note_token(leg, row.end_ns)
 
     def _conclude(self, leg: Leg, outcome: Outcome, row: Row, guessed: bool = False) -> None:
         if leg.outcome is None or leg.guessed_end:

@@ -3,17 +3,29 @@
 from typing import ClassVar
 
 from processors.condense import fold_responses
-from processors.dialects.base import Handler
+from processors.dialects.base import Dialect, Handler
 from processors.dialects.generic import Generic, has_mindie_meta
 from processors.leg import Bond, Leg, Outcome, Role
-from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS, Milestones
+from processors.milestones import SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
 from processors.spans import SECOND, BadRow, Group
 from processors.watermarks import Process
 
 _ROLES = {"1": Role.PREFILL, "2": Role.DECODE}
 _MAX_FOLD_NS = 10 * SECOND
-_OWN_DOMAINS = ("Coordinator", "Communication", "PullKVCache")
+_SIGNS = (("Enqueue", "Schedule"), ("sendResponse", "Engine"))
+_SPLIT_EVENTS = frozenset(
+    (
+        "RequestDispatch",
+        "GenerateToken",
+        "receiveReq",
+        "sendReqToD",
+        "prefillRes",
+        "decodeReq",
+        "PullKVCache",
+        "decodeRes",
+    )
+)
 
 
 def kv_capacity(process: Process) -> float:
@@ -42,12 +54,12 @@ class Mindie(Generic):
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
-        if row.domain in _OWN_DOMAINS:
-            return True
+        if row.name in _SPLIT_EVENTS:
+            return row.domain != "PDSplit"  # which is older MindIE's
         rid = row.attrs.rid
         if row.name == "BatchSchedule" and row.attrs.batch_code is not None and isinstance(rid, list):
             return any(isinstance(entry, Entry) and isinstance(entry.rid, str) for entry in rid)
-        return has_mindie_meta(process) and (row.name, row.domain) == ("Enqueue", "Schedule") and isinstance(rid, str)
+        return has_mindie_meta(process) and (row.name, row.domain) in _SIGNS and isinstance(rid, str)
 
     @staticmethod
     def has_own_ids(process: Process) -> bool:
@@ -90,6 +102,9 @@ class Mindie(Generic):
 
     def find(self, rid: Id) -> Leg | None:
         return self.open.get(str(rid))
+
+    def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
+        return Dialect.resolve(self, rid, row, create)  # an id is only ever itself
 
     def adopt(self, leg: Leg) -> None:
         super().adopt(leg)
@@ -142,54 +157,32 @@ class Mindie(Generic):
         self.note_batch(row, self.batch_kind(row, entries), entries)
 
     def on_response(self, row: Row) -> None:
-        """A last token and an abort look alike. It is an abort unless the end of a reply follows."""
         for leg in self.legs(row):
             if row.attrs.end_flag:
-                self._on_last_response(leg, row)
-            elif leg.outputs and leg.role is Role.PREFILL:
-                self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache
+                self.on_last_response(leg, row)
             elif row.folded:
                 self.milestones.outputs(leg, row.end_ns, row.folded + 1, row.folded_pause_ns)
+            elif leg.role is not Role.PREFILL:
+                self.note_token(leg, row.end_ns)
+            elif leg.outputs:
+                self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache
             else:
                 self.milestones.output(leg, row.end_ns)
-
-    def _on_last_response(self, leg: Leg, row: Row) -> None:
-        if leg.outcome is Outcome.COMPLETED:
-            self.milestones.output(leg, row.end_ns)
-            self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
-        elif leg.outcome is not Outcome.RETRIED:
-            self.milestones.conclude(leg, Outcome.ABORTED, row.end_ns, LONG_WAIT_NS)
-
-    def on_decode_end(self, row: Row) -> None:
-        for leg in self.legs(row):
-            self.note_sizes(leg, row)
-            was_answered = leg.outcome is Outcome.ABORTED
-            self.milestones.conclude(
-                leg, Outcome.COMPLETED, self._complete(leg, row), 0 if was_answered else SHORT_WAIT_NS
-            )
-
-    def _complete(self, leg: Leg, row: Row) -> int:
-        """What looked like an abort was the last token. Returns when the reply ended."""
-        if leg.outcome is Outcome.ABORTED:
-            self.milestones.output(leg, leg.ended_ns)
-        return leg.ended_ns or row.end_ns
 
     def on_http_response(self, row: Row) -> None:
         """Only on a decode host, where it has the reply's size, does it mark the end."""
         if row.attrs.reply_tokens is not None:
             for leg in self.legs(row, create=False):
                 self.note_sizes(leg, row)
-                self.milestones.conclude(leg, Outcome.COMPLETED, self._complete(leg, row), SHORT_WAIT_NS)
+                self.complete(leg, leg.ended_ns or row.end_ns, SHORT_WAIT_NS)
 
     # The coordinator
 
     def on_dispatch(self, row: Row) -> None:
+        """Each is a leg of its own. Only the other hosts can tell a retry from an id that is used again."""
         self.process.role = Role.COORDINATOR
         for rid in self.own_ids(row):
-            if leg := self.open.get(rid) or self.arrive(rid, row):
-                leg.attempts += 1
-                leg.last_seen_ns = leg.last_attempt_ns = row.end_ns
-                self.milestones.context.touched.add(leg.request)
+            self.arrive(rid, row)
 
     def on_generate_token(self, row: Row) -> None:
         for leg in self.legs(row, create=False):
@@ -255,5 +248,4 @@ class Mindie(Generic):
         for leg in self.legs(row, create=False):
             self._cast(leg, Role.DECODE)
             if leg.outcome is not Outcome.RETRIED:
-                self._complete(leg, row)
-                self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
+                self.complete(leg, row.end_ns, 0)

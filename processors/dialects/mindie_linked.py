@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from processors.dialects.base import Handler
+from processors.dialects.base import Dialect, Handler
 from processors.dialects.generic import Generic
 from processors.dialects.mindie import kv_capacity
 from processors.leg import Leg
@@ -47,17 +47,17 @@ class MindieLinked(Generic):
             self.scope.rekey(leg, _UNLINKED + leg.key)
             leg.is_fragment = True
 
-    def _key(self, rid: Id) -> str:
+    def _linked_key(self, rid: Id) -> str:
         if isinstance(rid, str) and (rid in self.open or rid not in self.scope.links):
             return rid
         return self.scope.links.get(str(rid), f"{_UNLINKED}{rid}")
 
     def find(self, rid: Id) -> Leg | None:
-        return self.open.get(self._key(rid))
+        return self.open.get(self._linked_key(rid))
 
     def resolve(self, rid: Id, row: Row, create: bool) -> Leg | None:
-        key = self._key(rid)
-        leg = super().resolve(key, row, create)
+        key = self._linked_key(rid)
+        leg = Dialect.resolve(self, key, row, create)
         if leg and key.startswith(_UNLINKED):
             leg.is_fragment = True  # its HTTP id, if any row shows it, is the one reported
         return leg
@@ -66,7 +66,7 @@ class MindieLinked(Generic):
         if row.attrs.link_from is None or row.attrs.link_to is None:
             return
         http_id, number = str(row.attrs.link_from), str(row.attrs.link_to)
-        leg = super().resolve(http_id, row, create=True)
+        leg = Dialect.resolve(self, http_id, row, create=True)
         if leg is None:
             return
         self.scope.links[number] = http_id
@@ -81,10 +81,12 @@ class MindieLinked(Generic):
             self.milestones.close(early, row.end_ns)
 
     def on_enqueue(self, row: Row) -> None:
-        """A number that is queued after its request has closed is in use again, and awaits a new link."""
-        if isinstance(rid := row.attrs.rid, int) and row.attrs.queue == "waiting" and self.find(rid) is None:
-            self.scope.links.pop(str(rid), None)
-            self.scope.ended.pop(f"{_UNLINKED}{rid}", None)
+        """A number that is queued after its request has ended is in use again, and awaits a new link."""
+        if isinstance(rid := row.attrs.rid, int) and row.attrs.queue == "waiting":
+            leg = self.find(rid)
+            if leg is None or leg.outcome:
+                self.scope.links.pop(str(rid), None)
+                self.scope.ended.pop(f"{_UNLINKED}{rid}", None)
         super().on_enqueue(row)
 
     def on_allocate(self, row: Row) -> None:

@@ -1,11 +1,12 @@
 """SGLang: the tokenizer, the detokenizer, and one of the schedulers that repeat each other's events."""
 
 import ast
+from collections.abc import Container
 from typing import ClassVar
 
 from msgspec import UNSET
 
-from processors.dialects.base import Dialect, Handler, named_batch_kind
+from processors.dialects.base import QUIET_NS, Dialect, Handler, named_batch_kind
 from processors.leg import Bond, Leg, Outcome
 from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
 from processors.rows import Row
@@ -68,13 +69,11 @@ class Sglang(Dialect):
             "httpRes": self.on_http_response,
         }
 
+    def wanted(self) -> Container[str]:
+        return ("Enqueue",) if self.process.is_echo else self.handlers
+
     def begin(self, key: str, row: Row, request_id: str | None = None, is_twin: bool = False) -> Leg | None:
         return None if key.startswith(_PROBE_PREFIX) else super().begin(key, row)
-
-    def adopt(self, leg: Leg) -> None:
-        super().adopt(leg)
-        if leg.key.startswith(_PROBE_PREFIX):
-            leg.arrived_ns, leg.is_fragment = 0, True
 
     # The tokenizer and the detokenizer
 
@@ -134,6 +133,7 @@ class Sglang(Dialect):
         return legs
 
     def on_enqueue(self, row: Row) -> None:
+        self.process.is_echo = False  # each request shows it anew, so that one shared id silences no scheduler for good
         for leg in self._scheduled_here(row):
             leg.preemptions = leg.preemptions or 0
             self._runs_on(leg)
@@ -172,7 +172,7 @@ class Sglang(Dialect):
             if not leg.has_output:
                 leg.prompt_steps += 1
                 self.milestones.propose_token(leg, 0)
-        self._note_departures(legs, kind)
+        self._note_departures(legs, kind, row)
         self.note_batch(row, kind, self.entries(row))
 
     def _decodes(self, leg: Leg, row: Row) -> None:
@@ -183,21 +183,23 @@ class Sglang(Dialect):
             self.milestones.confirm_token(leg)
             self.milestones.missed_token(leg, row.end_ns)
 
-    def _note_departures(self, legs: list[Leg], kind: str) -> None:
+    def _note_departures(self, legs: list[Leg], kind: str, row: Row) -> None:
         """Neither an abort nor an end at the first token has an event: the request is just not in the next batch."""
         running = dict.fromkeys(leg.key for leg in legs)
+        was_quiet = row.start_ns - self.process.last_step_ns > QUIET_NS
         for key in self.process.running:
             if key in running or (leg := self.open.get(key)) is None or leg.outcome or leg.preempted_since_ns:
                 continue
-            if kind != "decode" or not leg.has_output:
+            if (kind != "decode" and not was_quiet) or not leg.has_output:
                 running[key] = None
             else:
-                outcome = Outcome.COMPLETED if leg.outputs == 1 and leg.token_ns else Outcome.ABORTED
+                cut_short = Outcome.OPEN if was_quiet else Outcome.ABORTED
+                outcome = Outcome.COMPLETED if leg.outputs == 1 and leg.token_ns else cut_short
                 self._guess_end(leg, outcome, leg.last_seen_ns, LONG_WAIT_NS)
-        self.process.running = list(running)
+        self.process.running, self.process.last_step_ns = list(running), row.end_ns
 
     def on_step_done(self, row: Row) -> None:
-        is_decode = named_batch_kind(row) == "decode"
+        is_decode, self.process.last_step_ns = named_batch_kind(row) == "decode", row.end_ns
         for leg in self._scheduled_here(row, create=False):
             if is_decode:
                 self.milestones.confirm_token(leg)

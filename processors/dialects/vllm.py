@@ -15,7 +15,7 @@ from processors.spans import SECOND
 from processors.watermarks import Process
 
 _FRONT_EVENTS = ("httpReq", "httpRes", "detokenize")
-_TWIN_WINDOW_NS = 60 * SECOND
+_TWIN_WINDOW_NS = 5 * SECOND  # the engine takes arrivals in after each step
 # Under priority scheduling nothing marks a preemption, so only a later step tells it from an abort.
 _UNREPORTED_PREEMPTION_WAIT_NS = 60 * SECOND
 _TOKENS_NEVER_SEEN = 64
@@ -42,7 +42,9 @@ class Vllm(Dialect):
         if row.domain == "Engine":
             return row.name in _FRONT_EVENTS
         attrs = row.attrs
-        if row.domain != "Schedule" or process.takes_requests:
+        if not row.domain and row.name in ("httpRes", "detokenize"):
+            return cls.name in neighbours
+        if row.domain not in ("Schedule", "") or process.takes_requests:
             return False
         if row.name == "batchFrameworkProcessing" and isinstance(attrs.rid, list):
             return any(isinstance(entry, Entry) and entry.num_prompt_tokens is not None for entry in attrs.rid)
@@ -121,13 +123,17 @@ class Vllm(Dialect):
             reply = tokens(row.attrs.reply_tokens)
             sequence.answered_ns, sequence.tokens = row.end_ns, None if reply is None else reply + 1
             leg.prompt_tokens = tokens(row.attrs.prompt_tokens) or leg.prompt_tokens
+            self.check_only_output(leg, reply, row.end_ns)
             self._review(leg)
 
     def on_detokenize(self, row: Row) -> None:
         self.process.takes_requests = True
-        end_ns, output = row.end_ns, self.milestones.output
+        end_ns = row.end_ns
         for leg, sequence, _ in self._named(row):
-            output(leg, end_ns)
+            if leg.outputs:
+                self.milestones.output(leg, end_ns)
+            else:
+                self.note_token(leg, end_ns)
             sequence.first_token_ns, sequence.last_token_ns = sequence.first_token_ns or end_ns, end_ns
             if sequence.answered_ns:
                 sequence.delivered = True
@@ -198,14 +204,13 @@ class Vllm(Dialect):
         lost_steps = bool(entry.iter) if previous is None else (entry.iter or 0) - previous > STEPS_IN_FLIGHT
         if lost_steps and not leg.admitted:
             self.milestones.scheduled(leg, 0)
+        leg.listed_ns = row.end_ns
         if entry.num_computed_tokens is not None and entry.num_prompt_tokens is not None:
             decoded = entry.num_computed_tokens - entry.num_prompt_tokens
-            if (
-                decoded >= 0
-                if lost_steps
-                else decoded > _TOKENS_NEVER_SEEN and not self.milestones.state.last_output_ns
-            ):
+            has_passed = lost_steps and decoded >= (STEPS_IN_FLIGHT if leg.confirm_ns else 0)
+            if has_passed or (decoded > _TOKENS_NEVER_SEEN and not self.milestones.state.last_output_ns):
                 self.milestones.missed_token(leg, row.end_ns)
+        self.milestones.confirm_token(leg)
 
     def on_free(self, row: Row) -> None:
         """The sequence has finished, been preempted or been aborted. Other rows, or their absence, say which."""

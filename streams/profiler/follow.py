@@ -19,7 +19,7 @@ from streams.profiler.tail import Allowance
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 0.2
-"""A poll costs much the same whatever it finds. It is over the lateness, so the next one's watermark passes its rows."""
+"""A poll costs much the same whatever it finds. It is over the lateness, so the next watermark passes its rows."""
 
 HEARTBEAT_INTERVAL_S = 1.0
 _RECORD_ROWS = 6000  # at 10,000 page faults take a tenth of the time; fewer rows mean more records to pay for
@@ -31,7 +31,8 @@ _FILTERED_STRIDE = 5  # about one row in so many is needed
 class Follower:
     """Reads a profiler directory, or one file, a record's worth at a time.
 
-    With `to_end`, it reads the rows that are there at first, closes every source, and is then `finished`.
+    With `to_end`, it reads the rows that are there at first, closes every source, and is then `finished`. As the
+    end is final, a file or directory that cannot be read is then a `UserError`.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Follower:
         self.files: dict[Path, ProfilerFile] = {}
         self.rows_read = 0
         self.refused: Counter[str] = Counter()
-        self._finder = Finder(path)
+        self._finder = Finder(path, strict=to_end)
         self._selection = Selection(since_ns, dict(cursors or {}), keep_all)
         self._to_end = to_end
         self._ledger = Ledger(to_end)
@@ -158,7 +159,7 @@ class Follower:
     def _report(self, file: ProfilerFile) -> None:
         if not file.problem or file.path in self._reported:
             return
-        if file.path == self.path:
+        if file.path == self.path or (self._to_end and file.unreadable):
             raise UserError(file.problem)
         if not self._to_end:
             self._reported.add(file.path)
@@ -187,6 +188,8 @@ class Follower:
                 break
             if not entry.is_interrupted:
                 decoded = entry.file.read(tail, Allowance(min(rows, share) * stride, text_bytes, is_first=not read))
+                if self._to_end and entry.file.unreadable:
+                    self._report(entry.file)
                 if tail.rowid > before:
                     read[entry] = decoded
                     self.rows_read += tail.rowid - before

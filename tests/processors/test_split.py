@@ -100,6 +100,33 @@ def test_an_attempt_that_is_rejected_and_retried_counts_as_front_end_time():
     has(*run.until(10_000).requests, **WHOLE, ttft_ms=1550, frontend_ms=1504, abandoned_wait_ms=None)
 
 
+@pytest.mark.parametrize("live", [True, False])
+@pytest.mark.parametrize("coordinator", [True, False])
+@pytest.mark.parametrize(("first", "at"), [("completed", 1500), ("aborted", 10_000), ("lost", 900_000)])
+def test_an_id_that_is_used_again_is_no_retry(first, at, coordinator, live):
+    run = Run()
+    split = Split(run, coordinator)
+    if first == "completed":
+        split.serve(RID)
+    else:
+        split.until_token(RID)
+    if first == "aborted":
+        split.decode_once(RID)
+    split.serve(RID, at)
+    earlier, later = run.until(at + 10_000).requests if live else run.all()
+    assert (earlier["outcome"] == "completed") == (first == "completed")
+    has(later, **WHOLE, e2e_ms=119.5 + coordinator)
+
+
+def test_a_hop_of_seconds_that_no_token_vouches_for_is_taken_for_skew():
+    run = Run()
+    split = Split(run, prefill_skew_ms=5000)
+    split.serve(RID)
+    del split.coordinator.lines[1:]
+    has(run.one(), **WHOLE, ttft_ms=None, e2e_ms=None)
+    assert run.value("spanjoin_requests_unmeasured_total", reason="clock") == 1
+
+
 def test_an_abort_on_the_decode_host():
     run = Run()
     split = Split(run)

@@ -86,6 +86,25 @@ def test_a_last_response_to_a_request_that_never_ran_is_an_abort(run, file):
     has(run.one(), outcome="aborted", ttft_ms=None)
 
 
+def test_a_process_that_has_ended_a_reply_shows_an_abort_by_not_doing_so(run, file):
+    schedule(file, "whole")
+    schedule(file, "aborted")
+    file("Engine/sendResponse", 50, rid="whole", endFlag=1)
+    file("Request/DecodeEnd", 50.1, rid="whole", reply=1)
+    file("Engine/sendResponse", 60, rid="aborted", endFlag=1)
+    assert {(r["request_id"], r["outcome"], r["ttft_ms"]) for r in run.all()} == {
+        ("whole", "completed", 50),
+        ("aborted", "aborted", None),
+    }
+
+
+def test_an_allocation_that_each_rank_reports_is_no_preemption(run, file):
+    schedule(file)
+    for rank in (file, run.file(pid=2)):
+        rank("KVCache/Allocate", 10.2, rid="r")
+    has(run.one(), preemptions=0)
+
+
 @pytest.mark.parametrize(("responses", "outcome"), [((4,), "open"), ((71,), "completed"), ((51, 71), "open")])
 def test_a_bare_http_response_ends_a_request_only_if_it_is_the_last_word(run, file, responses, outcome):
     schedule(file)

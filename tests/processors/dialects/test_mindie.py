@@ -197,6 +197,33 @@ def test_a_token_after_a_hole_in_the_capture_is_not_taken_for_the_first(run, ser
     assert run.value("spanjoin_requests_unmeasured_total", reason="no_first_token") == 1
 
 
+@pytest.mark.parametrize(("next_iter", "ttft_ms"), [(1, 5000), (None, 5000), (200, None)])
+def test_a_token_after_a_silence_is_the_first_unless_the_next_step_says_otherwise(run, server, next_iter, ttft_ms):
+    server.start("r", ttft=5000)
+    if next_iter:
+        server.step("r", 5001, next_iter)
+    assert run.until(5400).value("llm_time_to_first_token_seconds") == bool(ttft_ms)
+    has(run.one(), ttft_ms=ttft_ms, queue_wait_ms=7)
+
+
+def test_the_only_output_of_a_long_reply_is_not_its_first(run, server):
+    server.arrive("r")
+    server.admit("r")
+    server.complete("r", 5000, tokens=200)
+    has(run.one(), outcome="completed", ttft_ms=None, e2e_ms=5000)
+
+
+def test_an_abort_is_known_without_the_schedulers_rows(run, server):
+    server.file("Request/httpReq", 0, 2, rid="r")
+    server.respond("r", 300, last=True)
+    has(run.one(), outcome="aborted", ttft_ms=None)
+
+
+def test_an_empty_id_is_refused_and_counted(run, server):
+    server.arrive("")
+    assert (run.all(), run.value("spanjoin_spans_refused_total", reason="empty_id")) == ([], 3)
+
+
 def linked(file, http_id, number, at=0, decodes=(50, 70)):
     file("Request/httpReq", at, at + 2, rid=http_id)
     file("BatchSchedule/Enqueue", at + 3, rid=number, size=1, status="waiting")
@@ -220,7 +247,7 @@ def test_linked_numbers_are_kept_apart_from_client_ids_and_from_other_processes(
     linked(first, "1", 2, at=1)
     linked(first, "0", 1, at=2)
     linked(second, "x", 0, at=3)
-    linked(first, "again", 0, at=5000)
+    linked(first, "again", 0, at=100)
     requests = run.all()
     assert [request["request_id"] for request in requests] == ["2", "1", "0", "x", "again"]
     for request in requests:

@@ -80,6 +80,23 @@ def test_a_request_that_leaves_the_batch_without_an_event_has_ended(run, server)
     assert outcomes == {"one token": "completed", "aborted": "aborted"}
 
 
+def test_a_request_that_ended_in_a_hole_in_the_capture_is_not_taken_for_aborted(run, server):
+    server.arrive("r")
+    server.step("prefill", 10, 50, "r")
+    server.step("decode", 51, 70, "r")
+    server.serve("later", 3000)
+    assert [request["outcome"] for request in run.all()] == ["open", "completed"]
+
+
+def test_a_scheduler_that_once_repeated_another_is_heard_again(run, server):
+    server.serve("both")
+    del server.ranks[0]
+    server.arrive("own", 1990)
+    server.step("prefill", 2010, 2050, "own")
+    server.complete("own", 2051, 2070)
+    has(run.until(2000).all()[1], outcome="completed", ttft_ms=60.04)
+
+
 def test_a_reply_of_one_token_that_is_not_streamed_ends_with_its_response(run, server):
     server.arrive("r")
     server.step("prefill", 10, 50, "r")

@@ -152,6 +152,32 @@ def test_a_request_that_was_running_when_profiling_came_back_has_no_late_first_t
     has(run.one(), queue_wait_ms=None, ttft_ms=None)
 
 
+def test_an_output_after_a_hole_in_the_capture_is_not_the_first(run, server):
+    rid = server.schedule("r")
+    server.output(5000, rid)
+    server.step(rid, 5020, iteration=40, computed=47)
+    has(run.one(), queue_wait_ms=7.5, ttft_ms=None)
+
+
+def test_an_arrival_that_never_reached_the_engine_does_not_take_the_next_ones_place(run, server):
+    server.arrive("r")
+    server.serve("r", 10_000)
+    assert [(request["outcome"], request["ttft_ms"]) for request in run.all()] == [("open", None), ("completed", 51)]
+
+
+def test_two_servers_of_a_host_that_use_one_id_at_once_give_no_wrong_figure(run, server):
+    server.serve("0", suffix="")
+    Vllm(run, pid=5).serve("0", 20, suffix="")
+    assert {request["ttft_ms"] for request in run.all()} == {None}
+
+
+def test_spans_without_a_domain_are_recognised(run, server):
+    server.serve("r")
+    for file in run.files:
+        file.lines[:] = [line._replace(domain="") for line in file.lines]
+    has(run.one(), framework="vllm", ttft_ms=51, queue_wait_ms=7.5, output_tokens=2)
+
+
 def test_load_takes_its_rank_from_the_engines_worker(run, server):
     run.file("a", 3, ppid="2", dpRankId="5")
     server.core("Schedule.KVCache/CacheHitRate", 9, rid="r-1a2b3c4d", hitCache=0.25)
