@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +57,11 @@ class Shipper:
     def finished(self) -> bool:
         """Whether the broker has all that was to be sent once."""
         return self._follower.finished and self._in_flight_since is None
+
+    @property
+    def refused(self) -> Counter[str]:
+        """By reason, the rows among `rows_sent` of which only the refusal was sent."""
+        return self._follower.refused
 
     def run(self) -> None:
         try:

@@ -105,7 +105,12 @@ def ship(
     if once and not shipper.rows_sent:
         click.echo(f"No rows to send after the position that is saved in {shipper.cursor_file.path}")
     elif once:
-        click.echo(f"Sent {shipper.rows_sent} rows in {shipper.bytes_sent} bytes to {cluster.spans_topic}")
+        refused = shipper.refused
+        sound_rows = shipper.rows_sent - refused.total()
+        click.echo(f"Sent {sound_rows} rows in {shipper.bytes_sent} bytes to {cluster.spans_topic}")
+        if refused:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
+            click.echo(f"Refused rows: {refused.total()} ({reasons})")
 
 
 def _disk_policy(config: Path | None, rotate_at: int | None, min_free: int | None, once: bool) -> DiskPolicy | None:

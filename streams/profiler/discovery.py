@@ -44,9 +44,12 @@ class Rota(Generic[T]):
 
 
 class Finder:
-    """Lists a directory again only when it has changed. `root` may also be one file."""
+    """Lists a directory again only when it has changed. `root` may also be one file.
 
-    def __init__(self, root: Path) -> None:
+    A directory below it that cannot be read is a `UserError` if `strict`, and else a warning.
+    """
+
+    def __init__(self, root: Path, *, strict: bool = False) -> None:
         try:
             self._is_file = root.is_file()
             if not self._is_file:
@@ -54,8 +57,8 @@ class Finder:
         except FileNotFoundError as error:
             raise UserError(f"{root} does not exist; give the profiler's prof_dir, or create it first") from error
         except OSError as error:
-            raise UserError(f"cannot read {root}: {error.strerror}; check the path, and {HOW_TO_READ}") from error
-        self._root = root
+            raise UserError(_cannot_read(root, error)) from error
+        self._root, self._strict = root, strict
         self._listed: dict[Path, int | None] = {root: None}
         self._recent = [root]
         self._rota: Rota[Path] = Rota()
@@ -80,9 +83,11 @@ class Finder:
                 if isinstance(error, FileNotFoundError | NotADirectoryError) and directory != self._root:
                     del self._listed[directory]
                     continue
+                if self._strict:
+                    raise UserError(_cannot_read(directory, error)) from error
                 if directory not in self._unreadable:
                     self._unreadable.add(directory)
-                    log.warning("cannot read %s: %s; check the path, and %s", directory, error.strerror, HOW_TO_READ)
+                    log.warning("%s", _cannot_read(directory, error))
             ages_s[directory] = -math.inf if directory == self._root else age_s
         newest_first = sorted(ages_s, key=ages_s.__getitem__)
         self._recent = newest_first[:_WATCHED_DIRECTORIES]
@@ -92,8 +97,14 @@ class Finder:
     def _list(self, directory: Path, due: list[Path]) -> Iterator[Path]:
         with os.scandir(directory) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
+                if entry.name == "lost+found":  # on a volume of its own, and closed to all but root
+                    continue
                 if is_profiler_file(entry.name) and entry.is_file():
                     yield directory / entry.name
                 elif entry.is_dir(follow_symlinks=False) and (child := directory / entry.name) not in self._listed:
                     self._listed[child] = None
                     due.append(child)
+
+
+def _cannot_read(directory: Path, error: OSError) -> str:
+    return f"cannot read {directory}: {error.strerror}; check the path, and {HOW_TO_READ}"

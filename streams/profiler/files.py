@@ -53,6 +53,8 @@ class ProfilerFile:
         self.size_bytes = 0
         self.stuck = self.gone = False
         self.problem: str | None = None
+        self.unreadable = False
+        """Whether the `problem` is in reaching the file and not in its content, so that its rows can still be had."""
         self._database = Database(path)
         self._selection = selection
         self._openings = 0
@@ -165,6 +167,7 @@ class ProfilerFile:
             self.problem = f"cannot read {self.path}: {error.strerror}; {HOW_TO_READ}"
         else:
             self.problem = f"cannot read {self.path}: {error.strerror}; check its disk, and the free space in TMPDIR"
+        self.unreadable = isinstance(error, OSError)
         self._failed = (look, time.monotonic())
 
     def _drop_spent_copy(self) -> None:

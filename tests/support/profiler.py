@@ -3,6 +3,7 @@
 Run as a program, it is a live writer like the real one: `python -m tests.support.profiler FILE ROWS [wal]`.
 """
 
+import errno
 import json
 import os
 import sqlite3
@@ -134,3 +135,16 @@ def _write_live(path, count, wal):
 
 if __name__ == "__main__":
     _write_live(Path(sys.argv[1]), int(sys.argv[2]), wal=sys.argv[3:] == ["wal"])
+
+
+def forbid(monkeypatch, path):
+    """Deny this process the file or directory, as its mode would deny anyone but root."""
+    for name in ("open", "scandir"):
+        allowed = getattr(os, name)
+
+        def guarded(target, *arguments, allowed=allowed, **options):
+            if str(target) == str(path):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            return allowed(target, *arguments, **options)
+
+        monkeypatch.setattr(os, name, guarded)

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import socket
+import threading
 from collections import Counter
 from contextlib import suppress
 
@@ -14,12 +15,16 @@ from streams.commands.ship import size
 from streams.demo.local_kafka import LocalKafka
 from streams.demo.scenario import Scenario
 from streams.demo.server import SimulatedServer
+from streams.errors import UserError
 from streams.exporter import families
 from streams.formats import envelope, records
+from streams.kafka.connect import Cluster
+from streams.kafka.topics import ensure_topics
+from streams.shipper import Shipper
 from tests.support.captures import capture
 from tests.support.kafka import read_topic, require_local_kafka
 from tests.support.processes import free_address, get, run, scrape, spawn, wait_until_ready
-from tests.support.profiler import T0, Writer, read_all, row, rowids_of, rows_of, series
+from tests.support.profiler import T0, Writer, forbid, read_all, row, rowids_of, rows_of, series
 from tests.support.waiting import wait_for
 
 
@@ -85,6 +90,25 @@ def test_once_sends_every_row_under_the_service_and_none_a_second_time(ship):
     assert rows_of(ship.chunks()) == rows_of(read_all(ship.prof))
     assert ship.chunks()[-1].state is SourceState.CLOSED
     assert {record.key for record in ship.records()} == {b"chat"}
+
+
+def test_once_counts_refused_rows_apart(ship):
+    Writer(ship.prof, [*series(100), row(T0 + SECOND, args="{")])
+    sent, refused = ship.once().stdout.splitlines()
+    assert sent.startswith("Sent 100 rows")
+    assert refused == "Refused rows: 1 (1 bad_json)"
+
+
+@pytest.mark.parametrize("kind", ["file", "directory"])
+def test_once_sends_nothing_if_anything_is_unreadable(kind, ship, monkeypatch):
+    Writer(ship.prof / "a", series(5))
+    file = Writer(ship.prof / "b", series(5)).path
+    cluster, forbidden = Cluster(ship.broker, ship.prefix, partitions=1), file if kind == "file" else file.parent
+    ensure_topics(cluster)
+    forbid(monkeypatch, forbidden)
+    with pytest.raises(UserError, match=f"cannot read {forbidden}: Permission denied"):
+        Shipper(ship.prof, cluster, "chat", ship.state, threading.Event(), once=True).run()
+    assert (ship.records(), list(ship.state.iterdir())) == ([], [])
 
 
 def test_no_prompt_reaches_the_topic_and_since_skips_old_rows(ship):

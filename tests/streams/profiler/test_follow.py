@@ -13,7 +13,7 @@ from streams.formats import envelope
 from streams.profiler.follow import Follower, read_to_end
 from streams.profiler.tail import LATENESS_NS
 from tests.support.captures import NAMES, capture
-from tests.support.profiler import T0, Writer, drain, poll_until, read_all, row, rowids_of, rows_of, series
+from tests.support.profiler import T0, Writer, drain, forbid, poll_until, read_all, row, rowids_of, rows_of, series
 
 LIVE, BEHIND, CLOSED = SourceState.LIVE, SourceState.BEHIND, SourceState.CLOSED
 
@@ -320,3 +320,19 @@ def test_a_path_with_nothing_to_read_is_an_error_that_names_the_cause(tmp_path, 
         connection.execute("CREATE TABLE people (name)")
     with pytest.raises(UserError, match=cause):
         read_all(tmp_path / name)
+
+
+def test_a_file_that_becomes_unreadable_on_the_way_to_the_end_is_not_closed(tmp_path, monkeypatch):
+    writer = Writer(tmp_path, series(25_000))
+    batches = read_to_end(tmp_path)
+    assert CLOSED not in {chunk.state for chunk in next(batches)}
+    forbid(monkeypatch, writer.path)
+    with pytest.raises(UserError, match="Permission denied"):
+        next(batches)
+
+
+def test_the_lost_and_found_of_a_volume_is_no_obstacle(tmp_path, monkeypatch):
+    Writer(tmp_path, series(3))
+    (tmp_path / "lost+found").mkdir()
+    forbid(monkeypatch, tmp_path / "lost+found")
+    assert rowids_of(read_all(tmp_path)) == [1, 2, 3]
