@@ -19,7 +19,7 @@ from streams.errors import UserError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE_S = 15
+PATIENCE_S = 8
 _ATTEMPT_MS = (1500, 3000, 6000)
 _REMINDER_S = 60
 
@@ -65,7 +65,7 @@ class Cluster:
     """Where Kafka is, how to connect, and how missing topics are made. None leaves a choice to the broker."""
 
     address: str = ""
-    """HOST:PORT, or several with commas. It is empty where --broker is optional and was not given."""
+    """HOST:PORT, or several with commas. It is empty where no --broker was given."""
     prefix: str = "spanjoin"
     tls: ssl.SSLContext | None = None
     sasl: Sasl | None = None
