@@ -3,6 +3,10 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Collection
+from difflib import get_close_matches
+
+_NAMES_SHOWN = 5
 
 
 class UserError(Exception):
@@ -45,3 +49,10 @@ class ThrottledLog:
                 self._log.warning("%d more warnings of the kind '%s' were not shown", count - self._burst, kind)
         self._seen.clear()
         self._since = time.monotonic()
+
+
+def closest(wanted: str, names: Collection[str]) -> str:
+    """For a message: the few `names` that are most like the one that was not found, and a count of the rest."""
+    shown = get_close_matches(wanted, names, _NAMES_SHOWN, cutoff=0)
+    listed = ", ".join(name if name.isprintable() else repr(name) for name in shown)
+    return f"{listed} and {len(names) - len(shown):,} more" if len(names) > len(shown) else listed

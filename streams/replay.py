@@ -61,6 +61,22 @@ class RequestLines(Sink):
         self._file.close()
 
 
+class SpanCheck(Sink):
+    """Fails a run that has read no span, as its empty output would take the place of an earlier run's."""
+
+    def __init__(self, source: Input) -> None:
+        self._source, self._found = source, False
+
+    def record(self, record: Record) -> None:
+        # Rowids also count the rows that were left out because no metric needs them.
+        sound_rows = (chunk.last_rowid - chunk.after_rowid - len(chunk.bad_rows) for chunk in record.chunks)
+        self._found = self._found or bool(record.spans) or any(count > 0 for count in sound_rows)
+
+    def close(self, playback: Playback) -> None:
+        if not self._found:
+            raise self._source.no_spans_error()
+
+
 def run(source: Input, rules: Rules, sinks: Sequence[Sink]) -> None:
     # Rows come by the ten thousand and form no cycles, so at its default pace the collector searches in vain.
     gc.set_threshold(100_000)

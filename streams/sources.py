@@ -16,14 +16,14 @@ from processors.analysis.playback import Playback
 from processors.analysis.window import ALL_TIME, Window, extent
 from processors.rules import Rules
 from processors.spans import MAX_TIME_NS, MILLISECOND, SECOND, Fault, Record
-from streams.errors import UserError
+from streams.errors import UserError, closest
 from streams.formats import capture, jsonl
 from streams.formats.capture import Entry
 from streams.formats.records import DEFAULT_SERVICE, decode
 from streams.kafka import read
 from streams.kafka.connect import Cluster
 from streams.kafka.options import brokers, kafka_options
-from streams.options import Command, moment, option, service_name, together
+from streams.options import Command, Decorator, moment, option, service_name, together
 from streams.profiler.follow import read_to_end
 from streams.progress import OnProgress, progress_bar
 
@@ -51,6 +51,11 @@ class Input(ABC):
             for record in self._read(reach.since_ns, whole, on_progress):
                 if reach == ALL_TIME or reach.overlaps(extent(record)):
                     yield record
+
+    def no_spans_error(self) -> UserError:
+        if self.window != ALL_TIME:
+            return UserError(f"{self.name} has no span in this range; check --since, --until and their time zone")
+        return UserError(f"{self.name} has no span that can be read; check that profiling was on, and had traffic")
 
     @abstractmethod
     def _read(self, since_ns: int, whole: bool, on_progress: OnProgress) -> Iterator[Record]:
@@ -116,8 +121,14 @@ class Log(Input):
             yield _decode(entry, whole)
 
     def _of_service(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        default = DEFAULT_SERVICE.encode()
-        return (entry for entry in entries if not self.service or (entry.key or default) == self.service.encode())
+        found: set[str] = set()
+        for entry in entries:
+            found.add(service := entry.key.decode(errors="replace") if entry.key else DEFAULT_SERVICE)
+            if self.service in (None, service):
+                yield entry
+        if self.service and found and self.service not in found:
+            hint = f"the services found are {closest(self.service, found)}"
+            raise UserError(f"no record of {self.name} matches --service {self.service}; {hint}")
 
 
 class CaptureFile(Log):
@@ -132,10 +143,12 @@ class CaptureFile(Log):
 class Topic(Log):
     cluster: Cluster
     topic: str
+    named_by_prefix: bool = True
 
     def _entries(self, since_ns: int, on_progress: OnProgress) -> Iterator[Entry]:
         # A record is stamped after the spans in it have ended, so none that is stamped earlier can be of use.
-        return read.entries(self.cluster, self.topic, since_ns // MILLISECOND, on_progress)
+        setting = "--topic-prefix" if self.named_by_prefix else "the topic in SOURCE"
+        return read.entries(self.cluster, self.topic, setting, since_ns // MILLISECOND, on_progress)
 
 
 def topic_source(cluster: Cluster, topic: str) -> str:
@@ -155,7 +168,8 @@ def open_source(name: str, window: Window, service: str | None, cluster: Cluster
             cluster = cluster.at(brokers(broker))
         except ValueError as error:
             raise UserError(f"{name} names no broker; write {KAFKA_SCHEME}HOST:PORT[/TOPIC]") from error
-        return Topic(name, window, service, cluster, topic.strip("/") or cluster.spans_topic)
+        topic = topic.strip("/")
+        return Topic(name, window, service, cluster, topic or cluster.spans_topic, named_by_prefix=not topic)
     path = Path(name)
     with _reading(name):
         if is_pipe(name):
@@ -172,18 +186,16 @@ def open_source(name: str, window: Window, service: str | None, cluster: Cluster
     return (ProfilerFiles if is_database else JsonLines)(name, window, service)
 
 
-def filter_options(command: Command) -> Command:
-    """Add --since, --until and --service, and hand them to the command as `window` and `service`."""
+def service_filter(text: str) -> Decorator:
+    return option("--service", type=service_name, metavar="NAME", help=text)
+
+
+def window_options(command: Command) -> Command:
+    """Add --since and --until, and hand them to the command as `window`."""
 
     @together(
         option("--since", type=moment, metavar="TIME", help="Only requests running from then on: a date, or 15m ago."),
         option("--until", type=moment, metavar="TIME", help="Only requests running up to then."),
-        option(
-            "--service",
-            type=service_name,
-            metavar="NAME",
-            help="Only this service of a topic or capture file. For other files, the name to give their service.",
-        ),
     )
     @functools.wraps(command)
     def with_window(since: int | None, until: int | None, **given: Any) -> Any:
@@ -196,17 +208,21 @@ def filter_options(command: Command) -> Command:
     return with_window
 
 
-def source_options(command: Command) -> Command:
+def source_options(*, creates_topics: bool = False) -> Decorator:
     """Add the argument SOURCE, its filters and Kafka's options, and hand the command `source` and `cluster`."""
 
-    @click.argument("source")
-    @filter_options
-    @kafka_options(required=False)
-    @functools.wraps(command)
-    def with_source(source: str, window: Window, service: str | None, cluster: Cluster, **given: Any) -> Any:
-        return command(source=open_source(source, window, service, cluster), cluster=cluster, **given)
+    def decorate(command: Command) -> Command:
+        @click.argument("source")
+        @window_options
+        @service_filter("Only this service of a topic or capture file. For other files, their service's name.")
+        @kafka_options(broker="absent", creates_topics=creates_topics)
+        @functools.wraps(command)
+        def with_source(source: str, window: Window, service: str | None, cluster: Cluster, **given: Any) -> Any:
+            return command(source=open_source(source, window, service, cluster), cluster=cluster, **given)
 
-    return with_source
+        return with_source
+
+    return decorate
 
 
 def _decode(entry: Entry, whole: bool) -> Record:

@@ -28,7 +28,7 @@ _OWN_OPTIONS = ("duration_s", "embedded", "listen")
     metavar="HOST:PORT",
     help="Where to serve /metrics and the live page. Port 0 is any free one.",
 )
-@kafka_options(required=False)
+@kafka_options(broker="optional")
 def demo(duration_s: float | None, embedded: bool, listen: Address, cluster: Cluster) -> None:
     """Run the pipeline on a simulated MindIE server, and show live figures.
 

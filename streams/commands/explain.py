@@ -33,7 +33,7 @@ def arrival_time(text: str) -> int:
     help="The one that arrived then: a date, or its arrival_ns. SOURCE is joined only around that time.",
 )
 @timezone_option
-@source_options
+@source_options()
 @click.argument("request_id")
 @rules_options
 def explain(

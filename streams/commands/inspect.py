@@ -25,7 +25,7 @@ from streams.timezones import timezone_option
 )
 @option("--seed", type=int, default=0, metavar="S", help="The same seed draws the same samples.")
 @timezone_option
-@source_options
+@source_options()
 @rules_options
 def inspect(source: Input, samples: int, seed: int, timezone: ZoneInfo, cluster: Cluster, rules: Rules) -> None:
     """Show what SOURCE holds and what it lacks: why are my metrics empty?

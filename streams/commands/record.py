@@ -11,14 +11,15 @@ from streams.formats import capture
 from streams.kafka.connect import Cluster
 from streams.kafka.options import kafka_options
 from streams.options import option, rules_options
-from streams.sources import Topic, filter_options
+from streams.sources import Topic, service_filter, window_options
 from streams.staging import staged
 
 
 @click.command()
 @option("--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The capture file to write.")
-@filter_options
-@kafka_options()
+@window_options
+@service_filter("Only the records of this service.")
+@kafka_options(creates_topics=False)
 @rules_options
 def record(out: Path, window: Window, service: str | None, cluster: Cluster, rules: Rules) -> None:
     """Save the spans topic, or a time range or service of it, as a capture file.

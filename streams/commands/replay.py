@@ -1,5 +1,6 @@
 """`spanjoin replay`."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -13,7 +14,7 @@ from streams.kafka.connect import Cluster
 from streams.kafka.options import brokers, topic_prefix
 from streams.options import duration, option, rules_options
 from streams.rehearsal import rehearse
-from streams.replay import Job, RequestLines, Sink, run
+from streams.replay import Job, RequestLines, Sink, SpanCheck, run
 from streams.report.summary import Summary
 from streams.sources import Input, Topic, is_pipe, source_options
 from streams.staging import staged
@@ -32,10 +33,10 @@ def format_names(text: str) -> list[str]:
 
 
 def speed_factor(text: str) -> float:
-    factor = float(text.strip().lower().removesuffix("x"))
-    if not MIN_SPEED <= factor <= MAX_SPEED:
-        raise ValueError(f"a speed is from {MIN_SPEED} to {MAX_SPEED:.0f}")
-    return factor
+    with suppress(ValueError):
+        if MIN_SPEED <= (factor := float(text.strip().lower().removesuffix("x"))) <= MAX_SPEED:
+            return factor
+    raise ValueError(f"{text!r} is no speed; write a number from {MIN_SPEED} to {MAX_SPEED:.0f}, such as 10 or 0.5")
 
 
 @click.command()
@@ -55,7 +56,7 @@ def speed_factor(text: str) -> float:
 @option("--to-prefix", type=topic_prefix, metavar="NAME", help="Of its topic. [default: spanjoin-rehearsal]")
 @option("--speed", type=speed_factor, default="1", metavar="N", help="Publish N times as fast as it happened.")
 @option("--shift-to-now", is_flag=True, help="Move its times, so that it starts now.")
-@source_options
+@source_options(creates_topics=True)
 @rules_options
 def replay(
     source: Input,
@@ -83,7 +84,7 @@ def replay(
         summary, names = Summary(), sorted({"jsonl"}.union(*formats), key=FORMATS.index)
         with staged(out) as folder:
             job = Job(source, rules, folder, timezone)
-            run(source, rules, [summary, *(_sink(name, job, step) for name in names)])
+            run(source, rules, [SpanCheck(source), summary, *(_sink(name, job, step) for name in names)])
             written = sorted(file.name for file in folder.iterdir())
         click.echo("\n".join([*summary.lines(), f"Wrote to {out}: {', '.join(written)}"]))
         if stale := sorted(file.name for file in out.glob("*.csv") if "csv" in names and file.name not in written):
@@ -91,7 +92,9 @@ def replay(
     if to_broker:
         stage = replace(cluster, address=to_broker, prefix=to_prefix or _prefix(source, cluster))
         click.echo(f"Publishing to {stage.spans_topic}; give a worker --topic-prefix {stage.prefix}")
-        click.echo(f"Published {rehearse(source.records(rules), stage, speed, shift_to_now):,} spans")
+        if not (published := rehearse(source.records(rules), stage, speed, shift_to_now)):
+            raise source.no_spans_error()
+        click.echo(f"Published {published:,} spans")
 
 
 def _sink(name: str, job: Job, step_s: float) -> Sink:

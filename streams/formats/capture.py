@@ -71,7 +71,7 @@ def read_header(path: Path) -> Header:
 
 def read(path: Path, on_progress: OnProgress) -> Iterator[Entry]:
     """Yield every entry that can be read, and warn of those that cannot."""
-    size, count = path.stat().st_size, 0
+    size, count, damaged = path.stat().st_size, 0, False
     with path.open("rb") as file:
         _header(file, path)
         try:
@@ -80,12 +80,17 @@ def read(path: Path, on_progress: OnProgress) -> Iterator[Entry]:
                     entries = msgspec.msgpack.decode(inflate(block, MAX_BLOCK_BYTES), type=list[Entry])
                 except (FormatError, msgspec.DecodeError):
                     log.warning("%s is damaged before byte %d; the records there are passed over", path, file.tell())
+                    damaged = True
                     continue
                 count += len(entries)
                 yield from entries
                 on_progress(file.tell(), size)
         except EOFError:
+            if not count:
+                raise UserError(f"{path} is cut short before its first whole block; copy or record it again") from None
             log.warning("%s is cut short; read the %d records before the cut", path, count)
+    if damaged and not count:
+        raise UserError(f"every block of {path} is damaged; copy or record it again")
 
 
 def _header(file: BinaryIO, path: Path) -> Header:

@@ -20,7 +20,7 @@ from msgspec import Struct
 from processors.frontier import Frontier
 from processors.spans import MILLISECOND, Fault, Record, Span
 from processors.vocabulary import ALL_NEEDED
-from streams.errors import FormatError, UserError
+from streams.errors import FormatError, UserError, closest
 from streams.formats import envelope, records
 from streams.progress import OnProgress
 
@@ -32,6 +32,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _KCAT_NOTICE = b"% "
 _KCAT_KEY = re.compile(rb"([\w./@-]*)[\t:|,;= ]\s*(?=\{\s*\"|\[\s*\{)")
 _KNOWN_NAMES = {name.lower(): name for name in ALL_NEEDED - {"Free"}}  # SGLang has a `free` of its own
+_TRUNCATED = "Input data was truncated"
+_UNFINISHED = "its JSON does not end on this line: a span is spread over several lines, or the line is cut short"
 _NOT_JSON_LINES = "give UTF-8 text with one JSON span to a line, a profiler directory or file, or a capture file"
 
 
@@ -53,7 +55,7 @@ def read(stream: io.BufferedReader, name: str, service: str | None, on_progress:
         store.execute("CREATE TABLE faults (service TEXT, reason TEXT, detail TEXT)")
         try:
             _load(store, _lines(stream, name), name, service)
-            yield from _sorted(store, name, service, on_progress)
+            yield from _sorted(store, name, on_progress)
         except sqlite3.OperationalError as error:
             raise UserError(f"cannot sort {name}: {error}; point TMPDIR at a disk with more room") from error
 
@@ -75,6 +77,7 @@ def _lines(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
 
 def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: str, wanted: str | None) -> None:
     misspelt: set[str] = set()
+    services: set[str] = set()
     for number, line in lines:
         service = wanted or records.DEFAULT_SERVICE
         try:
@@ -82,7 +85,8 @@ def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: s
             service = records.service_of(key) if key else service
             spans, faults = records.decode_spans(value) if value else ([], [])
         except FormatError as error:
-            spans, faults = [], [Fault(error.reason, str(error))]
+            spans, faults = [], [Fault(error.reason, _UNFINISHED if _TRUNCATED in str(error) else str(error))]
+        services.add(service)
         if wanted not in (None, service):
             continue
         for span in spans:
@@ -97,6 +101,9 @@ def _load(store: sqlite3.Connection, lines: Iterator[tuple[int, bytes]], name: s
         for fault in faults:
             detail = f"{name}, line {number}: {fault.detail}"
             store.execute("INSERT INTO faults VALUES (?, ?, ?)", (service, fault.reason, detail))
+    if wanted and services and wanted not in services:
+        hint = f"the services found are {closest(wanted, services)}"
+        raise UserError(f"no line of {name} matches --service {wanted}; {hint}")
 
 
 @functools.lru_cache
@@ -125,7 +132,7 @@ def _unwrap(line: bytes) -> tuple[bytes | None, bytes]:
     return key, payload.encode() if isinstance(payload, str) else msgspec.json.encode(payload)
 
 
-def _sorted(store: sqlite3.Connection, name: str, wanted: str | None, on_progress: OnProgress) -> Iterator[Record]:
+def _sorted(store: sqlite3.Connection, name: str, on_progress: OnProgress) -> Iterator[Record]:
     total, first_ns = store.execute("SELECT count(*), min(end_ns) FROM spans").fetchone()
     for service, reason, detail in store.execute("SELECT * FROM faults"):
         if not total:
@@ -133,7 +140,7 @@ def _sorted(store: sqlite3.Connection, name: str, wanted: str | None, on_progres
             raise UserError(f"no span could be read. {detail}{advice}")
         yield Record(service, first_ns // MILLISECOND, faults=[Fault(reason, detail)])
     if not total:
-        raise UserError(f"{name} holds no spans{f' of the service {wanted}' if wanted else ''}; {_NOT_JSON_LINES}")
+        raise UserError(f"{name} holds no spans; {_NOT_JSON_LINES}")
     frontier, done, decoder = Frontier(), 0, msgspec.json.Decoder(Span)
     rows = store.execute("SELECT step, service, span FROM spans ORDER BY step, service, end_ns, rowid")
     for (_, service), together in groupby(rows, lambda row: row[:2]):

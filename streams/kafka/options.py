@@ -5,7 +5,7 @@ import os
 import re
 import ssl
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -33,15 +33,22 @@ def _file_option(flag: str, text: str) -> Decorator:
     return option(flag, type=_FILE, metavar="FILE", help=text)
 
 
-def kafka_options(required: bool = True) -> Decorator:
+def kafka_options(
+    *, broker: Literal["required", "optional", "absent"] = "required", creates_topics: bool = True
+) -> Decorator:
     """Add the options of the connection and the topics, and hand them to the command as `cluster`."""
     defaults, count = Cluster(), click.IntRange(1, 10_000)
-    options = together(
-        option("--broker", type=brokers, required=required, metavar="HOST:PORT", help="Kafka; several with commas."),
-        option("--topic-prefix", type=topic_prefix, default=defaults.prefix, metavar="NAME", help="Names all topics."),
+    required = broker == "required"
+    where = option("--broker", type=brokers, required=required, metavar="HOST:PORT", help="Kafka; several with commas.")
+    new_topics = (
         option("--partitions", type=count, default=defaults.partitions, metavar="N", help="Of new topics."),
         option("--replication-factor", type=count, metavar="N", help="Of new topics. [default: the broker's]"),
         option("--retention", type=duration, metavar="DURATION", help="Of new topics. [default: the broker's]"),
+    )
+    options = together(
+        *(() if broker == "absent" else (where,)),
+        option("--topic-prefix", type=topic_prefix, default=defaults.prefix, metavar="NAME", help="Names all topics."),
+        *(new_topics if creates_topics else ()),
         option("--tls", is_flag=True, help="Connect with TLS. The other --tls options imply it."),
         _file_option("--tls-ca", "The CA that signed the brokers' certificates (PEM). [default: the system's]"),
         _file_option("--tls-cert", "A client certificate, for mutual TLS (PEM)."),
@@ -56,13 +63,13 @@ def kafka_options(required: bool = True) -> Decorator:
         @functools.wraps(command)
         def with_cluster(**given: Any) -> Any:
             cluster = Cluster(
-                given.pop("broker") or "",
+                given.pop("broker", None) or "",
                 given.pop("topic_prefix"),
                 _tls(*map(given.pop, ("tls", "tls_ca", "tls_cert", "tls_key"))),
                 _sasl(*map(given.pop, ("sasl_mechanism", "sasl_username", "sasl_password_file"))),
-                given.pop("partitions"),
-                given.pop("replication_factor"),
-                given.pop("retention"),
+                given.pop("partitions", defaults.partitions),
+                given.pop("replication_factor", None),
+                given.pop("retention", None),
             )
             return command(cluster=cluster, **given)
 

@@ -8,22 +8,27 @@ from operator import attrgetter
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 from kafka import errors as kafka_errors
 
-from streams.errors import UserError
+from streams.errors import UserError, closest
 from streams.formats.capture import Entry
-from streams.kafka.connect import PATIENCE_S, Cluster, connect
+from streams.kafka.connect import Cluster, connect
 from streams.progress import OnProgress
 
+_ANSWER_WITHIN_S = 15
 
-def entries(cluster: Cluster, topic: str, since_ms: int, on_progress: OnProgress) -> Iterator[Entry]:
-    """Yield the records from `since_ms` on. Each partition keeps its order, and partitions are merged by timestamp."""
+
+def entries(cluster: Cluster, topic: str, setting: str, since_ms: int, on_progress: OnProgress) -> Iterator[Entry]:
+    """Yield the records from `since_ms` on. Each partition keeps its order, and partitions are merged by timestamp.
+
+    `setting` is what the user should check if there is no such topic.
+    """
     with connect(cluster) as admin:
-        partitions = _partitions(admin, cluster, topic)
+        partitions = _partitions(admin, cluster, topic, setting)
         with KafkaConsumer(
             **cluster.client_config(),
             enable_auto_commit=False,
             allow_auto_create_topics=False,
             auto_offset_reset="earliest",  # where retention overtakes the reader
-            request_timeout_ms=PATIENCE_S * 1000,
+            request_timeout_ms=_ANSWER_WITHIN_S * 1000,
             fetch_max_wait_ms=50,  # a fetch at one partition's end holds up the next partition's
         ) as consumer:
             ranges = _ranges(consumer, partitions, since_ms)
@@ -36,12 +41,12 @@ def entries(cluster: Cluster, topic: str, since_ms: int, on_progress: OnProgress
                 on_progress(done, total)
 
 
-def _partitions(admin: KafkaAdminClient, cluster: Cluster, topic: str) -> list[TopicPartition]:
+def _partitions(admin: KafkaAdminClient, cluster: Cluster, topic: str, setting: str) -> list[TopicPartition]:
     (found,) = admin.describe_topics([topic])
     problem = kafka_errors.for_code(found["error_code"])
     if problem in (kafka_errors.UnknownTopicOrPartitionError, kafka_errors.InvalidTopicError):
-        others = sorted(name for name in admin.list_topics() if name.endswith(".spans"))[:5]
-        hint = f"it has {', '.join(others)}; check --topic-prefix" if others else "start `spanjoin ship` first"
+        others = [name for name in admin.list_topics() if name.endswith(".spans")]
+        hint = f"it has {closest(topic, others)}; check {setting}" if others else "start `spanjoin ship` first"
         raise UserError(f"the broker at {cluster.address} has no topic {topic}; {hint}")
     if problem is not kafka_errors.NoError:
         raise problem(topic)
@@ -61,7 +66,7 @@ def _ranges(consumer: KafkaConsumer, partitions: list[TopicPartition], since_ms:
 def _read(consumer: KafkaConsumer, partition: TopicPartition, offsets: range) -> Iterator[Entry]:
     """Fetch only when the merge asks for more, so that no partition piles up in memory."""
     consumer.seek(partition, offsets.start)
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + _ANSWER_WITHIN_S
     while consumer.position(partition) < offsets.stop:
         consumer.resume(partition)
         messages = consumer.poll(timeout_ms=500, max_records=10_000).get(partition, [])
@@ -70,6 +75,6 @@ def _read(consumer: KafkaConsumer, partition: TopicPartition, offsets: range) ->
             if message.offset in offsets:
                 yield Entry(partition.partition, message.offset, message.timestamp, message.key, message.value)
         if messages:
-            deadline = time.monotonic() + PATIENCE_S
+            deadline = time.monotonic() + _ANSWER_WITHIN_S
         elif time.monotonic() > deadline:
             raise kafka_errors.KafkaTimeoutError(f"no record of partition {partition.partition} came")

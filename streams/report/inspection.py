@@ -69,9 +69,9 @@ class Inspector(Sink):
         for process in sorted(self._found.processes, key=lambda process: (process.service, process.host, process.pid)):
             census, dialect = self._found.processes[process], dialect_of(process, playback.join.state)
             dates = (date_text(time_ns, self._zone) for time_ns in (census.extent.since_ns, census.extent.until_ns))
-            rows.append((process.service, process.host, process.pid, dialect.name, census.events.total(), *dates))
+            rows.append((process.service, process.host, process.pid, dialect.framework, census.events.total(), *dates))
         yield from _table(("service", "host", "pid", "framework", "spans", "first", "last"), rows)
-        if any(row[3] == Generic.name for row in rows):
+        if any(row[3] == Generic.framework for row in rows):
             yield "A process is generic until an event proves its framework. A device's worker usually stays so."
 
     def _events(self) -> Iterator[str]:

@@ -35,3 +35,19 @@ def test_a_library_that_the_offline_install_lacks_is_named(monkeypatch):
     result = invoke("worker")
     assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
     assert "needs the package streams.kafka.options" in result.output
+
+
+@pytest.mark.parametrize(
+    ("name", "offered"),
+    [
+        ("ship", {"--broker", "--partitions", "--replication-factor", "--retention"}),
+        ("record", {"--broker"}),
+        ("replay", {"--partitions", "--replication-factor", "--retention", "other files"}),
+        ("explain", {"other files"}),
+        ("inspect", {"other files"}),
+    ],
+)
+def test_help_offers_only_what_has_an_effect(name, offered):
+    text = " ".join(invoke(name, "--help").output.split())
+    phrases = ("--broker", "--partitions", "--replication-factor", "--retention", "other files")
+    assert {phrase for phrase in phrases if phrase in text} == offered

@@ -33,7 +33,7 @@ def altered(name, folder, files, statement):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_sound_capture_names_its_framework_and_no_fault(name, inspected):
     printed = inspected(capture(name) / "prof")
-    assert re.search(rf" \d+ {name.partition('-')[0]}\S* \d+ 2026", printed)
+    assert re.search(rf" \d+ {name.partition('-')[0]} \d+ 2026", printed)
     assert "never appear\n None.\n" in printed
     assert not re.search("Refused|NTP|contradict", printed)
 

@@ -81,3 +81,19 @@ def test_a_run_that_finds_nothing_keeps_the_earlier_file_and_makes_no_topic(brok
         with pytest.raises(UserError, match=r"no record of .* matches"):
             recorded(broker, prefix, file, *arguments)
     assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(file, "earlier")]
+
+
+def test_a_missing_topic_is_answered_with_the_closest_names_and_the_setting_to_check(broker, prefix, tmp_path):
+    for name in ("a", "b", "c", "d", "e", "staging"):
+        ensure_topics(Cluster(broker, f"{prefix}-{name}", partitions=1))
+    listed = rf"it has {prefix}-staging.spans(, \S+){{4}} and \d+ more; check"
+    with pytest.raises(UserError, match=f"{listed} --topic-prefix$"):
+        recorded(broker, f"{prefix}-stagin", tmp_path / "night.capture")
+    with pytest.raises(UserError, match=f"{listed} the topic in SOURCE$"):
+        replayed(f"kafka://{broker}/{prefix}-stagin.spans", tmp_path)
+
+
+def test_an_absent_broker_is_given_up_in_one_line(tmp_path):
+    result = run("record", "--broker", free_address(), "--out", tmp_path / "night.capture", check=False)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert "the connection was refused" in result.stderr

@@ -1,17 +1,20 @@
+import json
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 
+import click
 import numpy as np
 import pytest
 
 from streams.commands.replay import replay
 from streams.errors import UserError
-from tests.support.captures import NAMES, assert_matches_truth, capture, reference_captures
+from tests.support.captures import DATA, NAMES, assert_matches_truth, capture, reference_captures
 from tests.support.processes import free_address, run
-from tests.support.replays import EPOCH_NS, date, invoke, replayed, request_spans, write_lines
+from tests.support.profiler import Writer, forbid, row, series
+from tests.support.replays import EPOCH_NS, date, invoke, replayed, request_spans, span, write_lines
 
 SCENARIOS = ("mindie-basic", "mindie-hard", "mindie-pd", "mindie-linked", "sglang")
 
@@ -92,6 +95,54 @@ def test_a_failed_run_leaves_earlier_output_as_it_was(tmp_path):
     with pytest.raises(UserError, match="no span could be read"):
         invoke(replay, write_lines(tmp_path / "spans.jsonl", ["text"]), "--out", tmp_path / "out")
     assert [(path.name, path.read_text()) for path in (tmp_path / "out").iterdir()] == [("requests.jsonl", "earlier")]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("whole.capture", ["--service", "nope"], "matches --service nope; the services found are chat$"),
+        ("keyed.jsonl", ["--service", "nope"], "matches --service nope; the services found are chat$"),
+        ("cut.capture", [], "cut short before its first whole block"),
+        ("damaged.capture", [], "every block of .* is damaged"),
+        ("idle", [], "has no span that can be read"),
+        ("bad", [], "has no span that can be read"),
+        ("sound", ["--since", date(3600)], "no span in this range"),
+    ],
+)
+def test_a_run_that_reads_no_span_names_the_cause_and_keeps_earlier_output(source, options, message, tmp_path):
+    whole = (DATA / "formats" / "capture-v1.bin").read_bytes()
+    (tmp_path / "whole.capture").write_bytes(whole)
+    (tmp_path / "cut.capture").write_bytes(whole[:-20])
+    (tmp_path / "damaged.capture").write_bytes(whole[:-20] + bytes(16) + whole[-4:])
+    (tmp_path / "keyed.jsonl").write_text(f"chat\t{json.dumps(span('httpReq', 0))}")
+    for name, rows in {"idle": [], "bad": [row(name="httpReq", args="{")], "sound": series(5)}.items():
+        Writer(tmp_path / name, rows)
+    (tmp_path / "requests.jsonl").write_text("earlier")
+    with pytest.raises(UserError, match=message):
+        replayed(tmp_path / source, tmp_path, *options)
+    assert (tmp_path / "requests.jsonl").read_text() == "earlier"
+
+
+def test_spans_without_a_request_are_no_mistake(tmp_path):
+    assert replayed(write_lines(tmp_path / "spans.jsonl", [span("other", 0)]), tmp_path) == []
+    Writer(tmp_path / "prof", [row(name="other")])
+    assert replayed(tmp_path / "prof", tmp_path) == []
+
+
+def test_an_unreadable_file_fails_the_run_but_one_that_is_no_database_does_not(tmp_path, monkeypatch, caplog):
+    prof = shutil.copytree(capture("mindie-basic") / "prof", tmp_path / "prof")
+    (other := prof / "ms_service_other-1.db").write_text("This is no database. " * 20)
+    assert len(replayed(prof, tmp_path)) == 100
+    assert "no sound profiler database" in caplog.text
+    forbid(monkeypatch, other)
+    with pytest.raises(UserError, match=f"cannot read {other}: Permission denied"):
+        replayed(prof, tmp_path)
+
+
+@pytest.mark.parametrize("speed", ["fast", "0", "nan"])
+def test_what_is_no_speed_is_answered_with_an_example(speed):
+    with pytest.raises(click.BadParameter, match=f"'{speed}' is no speed; write a number"):
+        invoke(replay, "-", "--speed", speed)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_a_bad_line_is_named_and_spoils_no_other():
         (CLEAN.encode("utf-16"), "line 1: .*UTF-16"),
         (envelope.encode([]), "spanjoin record"),
         (json.dumps(SPANS[0], indent=2), "one JSON span to a line"),
+        (json.dumps(SPANS, indent=2), "line 2: .* spread over several lines"),
         ("\n\n", "holds no spans"),
         (gzip.compress(CLEAN.encode())[:12], "does not decompress"),
     ],
