@@ -25,17 +25,9 @@ def cpu_s(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
-def resident_mb(pid: int) -> float:
-    return _status_mb(pid, "VmRSS")
-
-
 def peak_mb(pid: int) -> float:
     """The most memory that the process has had resident."""
-    return _status_mb(pid, "VmHWM")
-
-
-def _status_mb(pid: int, field: str) -> float:
-    found = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    found = re.search(r"^VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
     if not found:
         raise ProcessLookupError(f"process {pid} has ended")
     return int(found[1]) * 1024 / 1e6
