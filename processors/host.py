@@ -180,16 +180,17 @@ class Host:
     def _play_late(self, late: list[Row]) -> None:
         self.tally.add(SPANS, "late", len(late))
         self.milestones.late = True
-        self._play(sorted(late, key=rows.in_order))
+        rows.put_in_order(late)
+        self._play(late)
         self.milestones.late = False
 
     def _play(self, ordered: list[Row]) -> None:
-        milestones, routes, proven_ns = self.milestones, self._routes, self.timeline.proven_ns
+        milestones, routes, route, proven_ns = self.milestones, self._routes, self._route, self.timeline.proven_ns
         self.state.has_begun |= bool(ordered)
         for row in ordered:
             if row.end_ns > milestones.next_due_ns:
                 milestones.fire_timers(row.end_ns, min(row.end_ns, proven_ns))
-            routes.get(row.process, _NO_ROUTES).get(row.name, self._route)(row)
+            routes.get(row.process, _NO_ROUTES).get(row.name, route)(row)
 
     def _route(self, row: Row) -> None:
         """The way of a mark, and of every row of a process whose dialect is not yet proven."""

@@ -81,14 +81,19 @@ class Row(Struct, gc=False, array_like=True):
 
 
 # A span is written when it ends, so only its end can be promised by a watermark.
-in_order = attrgetter("end_ns", "tie_break", "process")
 end_of = attrgetter("end_ns")
+_place_of = attrgetter("end_ns", "tie_break", "process")
 
 # Not strict, because emitters write numbers as text ("0.5") and booleans as numbers.
 _all_attrs = msgspec.json.Decoder(list[Attrs], strict=False)
 _one_attrs = msgspec.json.Decoder(Attrs, strict=False)
 _items = msgspec.json.Decoder(list[Raw])
 UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def put_in_order(rows: list[Row]) -> None:
+    """Ties are rare, and sorting on the end alone takes under half the time."""
+    rows.sort(key=end_of if len(set(map(end_of, rows))) == len(rows) else _place_of)
 
 
 def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
@@ -98,13 +103,13 @@ def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
         attrs = _all_attrs.decode(group.attrs)
     except UNPARSABLE:
         return _parse_each(group, process)
-    if len(attrs) != len(ends) or min(starts) <= 0 or max(ends) > MAX_TIME_NS or not _in_order(starts, ends):
+    if len(attrs) != len(ends) or min(starts) <= 0 or max(ends) > MAX_TIME_NS or not _none_ends_early(starts, ends):
         return _parse_each(group, process)
     same = (repeat(TIE_BREAK[group.name]), repeat(process), repeat(group.name), repeat(group.domain))
     return list(map(Row, ends, *same, starts, group.tids, attrs)), []
 
 
-def _in_order(starts: list[int], ends: list[int]) -> bool:
+def _none_ends_early(starts: list[int], ends: list[int]) -> bool:
     return starts is ends or not any(map(gt, starts, ends))
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from processors.frontier import MAX_LEAP_NS, Frontier
 from processors.leg import Role
-from processors.rows import Attrs, Row, end_of, in_order
+from processors.rows import Attrs, Row, end_of, put_in_order
 from processors.rules import MAX_HELD_ROWS
 from processors.spans import MILLISECOND, Chunk, SourceState
 
@@ -119,7 +119,7 @@ class Timeline(Struct, omit_defaults=True):
                 self._interrupt(process, LOST)
         self.newest_ns = max(process.newest_ns for process in following)
         self._set_clock(heard, now_ms)
-        self.held.sort(key=in_order)
+        put_in_order(self.held)
         return self._take(max(bisect_right(self.held, self.clock_ns, key=end_of), len(self.held) - MAX_HELD_ROWS))
 
     def end(self, following: list[Process]) -> list[Row]:
@@ -128,7 +128,7 @@ class Timeline(Struct, omit_defaults=True):
             self.newest_ns = max(process.newest_ns for process in following)
         for process in following:
             process.retired = True
-        self.held.sort(key=in_order)
+        put_in_order(self.held)
         rows = self._take(bisect_right(self.held, self.newest_ns + MAX_LEAP_NS, key=end_of))
         self.clock_ns = self.proven_ns = max(self.newest_ns, rows[-1].end_ns if rows else 0)
         self.ended = True

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from processors.dialects.base import Dialect, Handler
 from processors.dialects.generic import Generic
-from processors.dialects.mindie import kv_capacity
+from processors.dialects.mindie import stated_blocks
 from processors.leg import Leg
 from processors.milestones import Milestones
 from processors.rows import Id, Row
@@ -28,7 +28,7 @@ class MindieLinked(Generic):
 
     def __init__(self, host: str, process: Process, milestones: Milestones) -> None:
         super().__init__(host, process, milestones)
-        process.kv_capacity = kv_capacity(process)
+        process.kv_capacity = max(process.kv_capacity, stated_blocks(process))
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
