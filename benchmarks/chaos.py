@@ -6,7 +6,6 @@ counter may fall and no series may come from two workers. The seed fixes the tra
 
 import json
 import random
-import re
 import shutil
 import signal
 import subprocess
@@ -33,8 +32,8 @@ from streams.kafka.connect import connect
 
 PARTITIONS = 4
 WORKERS = 3
-# Whether a request met its objective can depend on when its host was out of sight. Nothing else may.
-_COMPARED = re.compile(r"llm_(?!objective_)")
+_COMPARED_PREFIX = "llm_"
+_SETTINGS = "[objectives]\nttft_ms = 100\ntpot_ms = 35\n"  # the simulated server meets the defaults even in overload
 
 
 class Watcher:
@@ -87,7 +86,9 @@ class Chaos:
     def __init__(self, fleet: Fleet, kafka: LocalKafka, seed: int, services: int, longest_pause_s: float) -> None:
         self.fleet, self._kafka, self._seed, self._longest_pause_s = fleet, kafka, seed, longest_pause_s
         self.services = [f"serving-{number}" for number in range(services)]
-        self.workers = [fleet.add_worker(f"worker-{number}") for number in range(WORKERS)]
+        self.settings = fleet.folder / "settings.toml"
+        self.settings.write_text(_SETTINGS, encoding="utf-8")
+        self.workers = [fleet.add_worker(f"worker-{number}", "--settings", self.settings) for number in range(WORKERS)]
         self.shippers = [fleet.add(f"ship-{service}", self._ship(service)) for service in self.services]
         self.watcher, self.done, self.slowest_exit_s = Watcher(self.workers), Counter[str](), 0.0
         self._chance = random.Random(seed)
@@ -137,12 +138,17 @@ class Chaos:
             sleeper.join()
 
     def finish(self) -> None:
-        """End the traffic, and send what is left."""
+        """End the traffic, and send what is left.
+
+        The shippers go first. One that outlived its server would show the last requests waiting past their objective,
+        which the files alone do not tell `replay`.
+        """
+        for shipper in self.shippers:
+            self._end(shipper, signal.SIGTERM)
         for server in self._servers:
             server.check()
             server.end(signal.SIGTERM)
         for shipper in self.shippers:
-            self._end(shipper, signal.SIGTERM)
             _run([*shipper.command, "--once"])
 
     def _ship(self, service: str) -> list[str]:
@@ -205,17 +211,17 @@ def _replayed(chaos: Chaos) -> tuple[dict[str, float], set[bytes]]:
     for service in chaos.services:
         out = chaos.fleet.folder / f"replay-{service}"
         options = ["--service", service, "--out", out, "--format", "openmetrics", "--step", "1h"]
-        _run(spanjoin_command("replay", chaos.fleet.folder / service, *options))
+        _run(spanjoin_command("replay", chaos.fleet.folder / service, "--settings", chaos.settings, *options))
         values |= counters((out / "metrics.om").read_text(encoding="utf-8"))
         requests.update((out / "requests.jsonl").read_bytes().splitlines())
-    return {series: value for series, value in values.items() if _COMPARED.match(series)}, requests
+    return {series: value for series, value in values.items() if series.startswith(_COMPARED_PREFIX)}, requests
 
 
 def _verdict(chaos: Chaos) -> tuple[str, list[str]]:
     (expected, requests), seen, cluster = _replayed(chaos), chaos.watcher, chaos.fleet.cluster
 
     def wrong_series() -> list[str]:
-        shown = {series: value for series, value in dict(seen.latest).items() if _COMPARED.match(series)}
+        shown = {series: value for series, value in dict(seen.latest).items() if series.startswith(_COMPARED_PREFIX)}
         differing = sorted(each for each in {*shown, *expected} if shown.get(each, 0) != expected.get(each, 0))
         return [f"{series} is {shown.get(series)}, but {expected.get(series)} in replay" for series in differing]
 
