@@ -74,7 +74,7 @@ def test_a_bad_line_is_named_and_spoils_no_other():
         (json.dumps(SPANS[0], indent=2), "one JSON span to a line"),
         (json.dumps(SPANS, indent=2), "line 2: .* spread over several lines"),
         ("\n\n", "holds no spans"),
-        (gzip.compress(CLEAN.encode())[:12], "does not decompress"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:12], "does not decompress"),
     ],
 )
 def test_a_file_without_a_readable_span_is_refused_with_the_cause(data, message):
