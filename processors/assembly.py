@@ -45,20 +45,18 @@ class Assembly:
     def settle(self, peers: Peers) -> None:
         """Look at every request that the last record touched, and at those that wait."""
         state, touched = self.state, self._context.touched
-        due = self._touched_requests()
-        for request in due:
-            request.touched_ms = peers.now_ms
+        for serial in touched & self.requests.keys():
+            self.requests[serial].touched_ms = peers.now_ms
         # Thousands may wait while one host's backlog is read before another's: they then take turns less often.
         is_due = len(state.waiting) <= _ALWAYS_REVIEWED or peers.now_ms - state.reviewed_ms > len(state.waiting) / 10
         if peers.final or is_due:
             state.reviewed_ms = peers.now_ms
             touched.update(self.requests if peers.final else state.waiting)
-            due = self._touched_requests()
-        for request in due:
+        for request in self._touched_requests():
             if not request.paired:
                 self._introduce(request, peers)
         # Every leg finds its request before any request can end.
-        for request in self._touched_requests():
+        for request in self._touched_requests() if self._by_id else ():
             if request.paired and request.legs[0].bond is Bond.SHARED and not request.head:
                 self._pair(request, peers)
         while touched:

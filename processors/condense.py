@@ -44,21 +44,21 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
         return None
     if len(responses) != len(group.ends_ns) or min(group.ends_ns) <= 0 or max(group.ends_ns) > MAX_TIME_NS:
         return None
-    same = (TIE_BREAK[group.name], process, group.name, group.domain)
+    tie_break, name, domain = TIE_BREAK[group.name], group.name, group.domain
     rows: list[Row] = []
     runs: list[tuple[str, list[int]]] = []
     running: defaultdict[str, list[int]] = defaultdict(list)
     for response, end_ns in zip(responses, group.ends_ns, strict=True):
         if response.end_flag:
             runs.append((response.rid, running.pop(response.rid, [])))
-            rows.append(Row(end_ns, *same, end_ns, 0, Attrs(response.rid, end_flag=1)))
+            rows.append(Row(end_ns, tie_break, process, name, domain, end_ns, 0, Attrs(response.rid, end_flag=1)))
         else:
             running[response.rid].append(end_ns)
     for rid, ends in (*runs, *running.items()):
         attrs, pauses = Attrs(rid), list(map(sub, ends[1:], ends))
         if len(pauses) > 1 and min(pauses) >= 0 and ends[-1] - ends[0] <= max_span_ns:
-            rows.append(Row(ends[0], *same, ends[0], 0, attrs))
-            rows.append(Row(ends[-1], *same, ends[-1], 0, attrs, len(ends) - 2, max(pauses)))
+            rows.append(Row(ends[0], tie_break, process, name, domain, ends[0], 0, attrs))
+            rows.append(Row(ends[-1], tie_break, process, name, domain, ends[-1], 0, attrs, len(ends) - 2, max(pauses)))
         else:
-            rows += (Row(end_ns, *same, end_ns, 0, attrs) for end_ns in ends)
+            rows += (Row(end_ns, tie_break, process, name, domain, end_ns, 0, attrs) for end_ns in ends)
     return rows

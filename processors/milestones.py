@@ -197,7 +197,7 @@ class Milestones:
     def fire_timers(self, now_ns: int, proven_ns: int) -> None:
         """Act on all that fell due before `now_ns`. Nothing is breached or expired past `proven_ns`."""
         verdicts, deadlines = self._verdicts, self._deadlines
-        while verdicts and verdicts[0][0] < now_ns:
+        while verdicts and (verdicts[0][0] < now_ns or verdicts[0][2].closed_ns):
             due_ns, _, leg = heappop(verdicts)
             if leg.confirm_ns == due_ns:
                 self.confirm_token(leg)
@@ -205,7 +205,7 @@ class Milestones:
                 if leg.outcome is Outcome.ABORTED and any(process.gap == LOST for process in self.gaps(leg)):
                     self.revive(leg)  # the row that would have said otherwise may be among those lost
                 self.close(leg, due_ns)
-        while deadlines and deadlines[0][0] < proven_ns:
+        while deadlines and (deadlines[0][0] < proven_ns or deadlines[0][2].closed_ns):
             due_ns, _, leg = heappop(deadlines)
             if leg.deadline_ns == due_ns and not leg.closed_ns:
                 self._meet_deadline(leg, due_ns)
@@ -245,7 +245,8 @@ class Milestones:
 
     def _arm(self, timers: list[_Timer], due_ns: int, leg: Leg) -> None:
         heappush(timers, (due_ns, leg.serial, leg))
-        self.next_due_ns = min(self.next_due_ns, due_ns)
+        if due_ns < self.next_due_ns:
+            self.next_due_ns = due_ns
 
     @staticmethod
     def _end_preemption(leg: Leg, at_ns: int) -> None:

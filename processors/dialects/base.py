@@ -183,10 +183,10 @@ class Dialect:
     # Figures
 
     def note_sizes(self, leg: Leg, row: Row) -> None:
-        if (prompt := tokens(row.attrs.prompt_tokens)) is not None:
-            leg.prompt_tokens = prompt
-        if (reply := tokens(row.attrs.reply_tokens)) is not None:
-            leg.output_tokens = reply
+        if (prompt := row.attrs.prompt_tokens) is not None:
+            leg.prompt_tokens = tokens(prompt)
+        if (reply := row.attrs.reply_tokens) is not None:
+            leg.output_tokens = tokens(reply)
 
     def note_token(self, leg: Leg, at_ns: int) -> None:
         """A token long after the request's last step follows either a long prefill, or a hole in the capture."""

@@ -96,11 +96,11 @@ def _steps(values: list[int]) -> list[int]:
 
 
 def _once(values: list[int]) -> list[int]:
-    return values[:1] if values.count(values[0]) == len(values) else values
+    return values[:1] if values[0] == values[-1] and values.count(values[0]) == len(values) else values
 
 
 def _pack(chunk: int, group: Group) -> _PackedGroup:
-    durations = list(map(sub, group.ends_ns, group.starts_ns))
+    durations = [0] if group.starts_ns == group.ends_ns else list(map(sub, group.ends_ns, group.starts_ns))
     rowids, ends = _steps(group.rowids), _steps(group.ends_ns)
     return _PackedGroup(chunk, group.name, group.domain, rowids, ends, _once(durations), _once(group.tids), group.attrs)
 

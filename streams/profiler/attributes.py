@@ -34,6 +34,9 @@ _object = msgspec.json.Decoder(_AnyObject)
 
 def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
     """The texts as a JSON array, if `clean` surely has nothing to change or refuse. The fast path."""
+    if len(texts) > 1 and texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):
+        # Over half of a MindIE's rows have the same few attributes as all others of their name.
+        return joined_if_clean(texts[:1]) and b"[%b]" % b",".join(texts)
     lines, count = b"\n".join(texts), len(texts)
     if len(lines) > MAX_ROW_BYTES and max(map(len, texts)) > MAX_ROW_BYTES:
         return None
