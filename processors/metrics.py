@@ -135,6 +135,7 @@ LATENCIES = tuple(metric for metric in JOIN_METRICS if metric.buckets == LATENCY
 
 OUTCOMES = ("completed", "aborted", "expired", "open")
 STATES = ("waiting", "prefill", "decoding", "preempted", "ending", "unseen")
+QUEUES = ("waiting", "running", "swapped")
 OBJECTIVES = ("ttft", "tpot", "goodput")
 RESULTS = ("good", "bad")
 UNMEASURED_REASONS = ("partial", "lost_sight", "no_first_token", "no_queue_wait", "clock", "limit")

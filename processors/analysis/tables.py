@@ -11,9 +11,9 @@ from processors.analysis.naming import Names
 from processors.analysis.rows import Groups, Row, Rows
 from processors.analysis.window import Window
 from processors.finished import FinishedRequest
+from processors.metrics import QUEUES
 from processors.spans import MILLISECOND, Record
 
-_QUEUES = ("waiting", "running", "swapped")
 _HANDOVER_DOMAINS = ("Communication", "PDSplit")
 _HANDOVER = {
     "receiveReq": "http_req_time(ms)",
@@ -84,7 +84,7 @@ def _queue_of(row: Row) -> str | None:
     if row.name == "Queue" and "status" in row.attrs:
         return str(row.attrs["status"])
     queue = str(row.attrs.get("scope#QueueName")).lower()
-    return queue if queue in _QUEUES else None
+    return queue if queue in QUEUES else None
 
 
 def _request_status(rows: Rows, window: Window) -> pd.DataFrame:
@@ -93,13 +93,13 @@ def _request_status(rows: Rows, window: Window) -> pd.DataFrame:
         if queue := _queue_of(row):
             found.append((*times(row), row.process.host, row.process.pid, queue, number(row.attrs.get("QueueSize="))))
     table = timed(found, ["hostuid", "pid", "queue", "size"])
-    for queue in _QUEUES:
+    for queue in QUEUES:
         table[queue] = table["size"].where(table["queue"] == queue)
     first_ns = table.groupby("pid")["at_ns"].transform("min")
     table["start_datetime"] = dates(table["at_ns"])
     table["relative_timestamp(ms)"] = ((table["at_ns"] - first_ns) / MILLISECOND).round(2)
     table["timestamp(ms)"] = (table["at_ns"] / MILLISECOND).round(2)
-    columns = ["hostuid", "pid", "start_datetime", "relative_timestamp(ms)", *_QUEUES, "timestamp(ms)"]
+    columns = ["hostuid", "pid", "start_datetime", "relative_timestamp(ms)", *QUEUES, "timestamp(ms)"]
     return within(table, window)[columns]
 
 

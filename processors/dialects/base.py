@@ -10,7 +10,7 @@ from processors.condense import last_readings
 from processors.finished import Refusal
 from processors.identity import HOST_SCOPE
 from processors.leg import Bond, Leg
-from processors.metrics import BATCH_SIZE, KV_USAGE, OVERFLOW, QUEUE_DEPTH, SPANS_REFUSED, UNMEASURED, Metric
+from processors.metrics import BATCH_SIZE, KV_USAGE, OVERFLOW, QUEUE_DEPTH, QUEUES, SPANS_REFUSED, UNMEASURED, Metric
 from processors.milestones import SHORT_WAIT_NS, Milestones
 from processors.rows import Entry, Id, Row
 from processors.rules import MAX_ID_LENGTH, MAX_RANKS
@@ -24,9 +24,9 @@ STEPS_IN_FLIGHT = 4
 """How far a scheduler's count of a request's tokens may run ahead of its output, or jump, with no row lost."""
 QUIET_NS = 250 * MILLISECOND
 """An engine that has work and writes nothing for this long may have had its profiling off."""
-_QUEUES = ("waiting", "running", "swapped")
+NEEDS_ARRIVAL = {"httpReq": "every request: without its arrival it is partial"}
 _CONTEST_NS = 5 * SECOND
-_READINGS = {"Queue": len(_QUEUES), "KVCacheStatus": 1}
+_READINGS = {"Queue": len(QUEUES), "KVCacheStatus": 1}
 
 
 class Dialect:
@@ -215,7 +215,7 @@ class Dialect:
         if row.attrs.dp is not None and (row.tid in process.thread_ranks or len(process.thread_ranks) < MAX_RANKS):
             rank = rank_label(row.attrs.dp, process.rank)
             if not process.thread_ranks and rank != process.rank:
-                for queue in _QUEUES:  # reported before we knew whose they were
+                for queue in QUEUES:  # reported before we knew whose they were
                     self.milestones.state.gauges.get(QUEUE_DEPTH.name, {}).pop(process.rank + SEPARATOR + queue, None)
             process.thread_ranks[row.tid] = rank
         return process.thread_ranks.get(row.tid, process.rank)
@@ -229,7 +229,7 @@ class Dialect:
 
     def note_queue(self, row: Row) -> None:
         size, rank = row.attrs.queue_size, self.rank(row)
-        if size is None or not 0 <= size < MAX_TOKENS or (queue := row.attrs.queue) not in _QUEUES:
+        if size is None or not 0 <= size < MAX_TOKENS or (queue := row.attrs.queue) not in QUEUES:
             return
         if (ranks := self.process.thread_ranks) and row.tid not in ranks:
             # Some other thread, such as one that takes requests: the queue is known only if there is one rank.

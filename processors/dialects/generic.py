@@ -2,7 +2,15 @@
 
 from typing import ClassVar
 
-from processors.dialects.base import STEPS_IN_FLIGHT, Dialect, Handler, batch_kind, named_batch_kind, rank_label
+from processors.dialects.base import (
+    NEEDS_ARRIVAL,
+    STEPS_IN_FLIGHT,
+    Dialect,
+    Handler,
+    batch_kind,
+    named_batch_kind,
+    rank_label,
+)
 from processors.identity import without_suffix
 from processors.leg import Leg, Outcome
 from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
@@ -21,7 +29,7 @@ class Generic(Dialect):
     name = "generic"
     framework = "generic"
     expected: ClassVar[dict[str, str]] = {
-        "httpReq": "every request: without its arrival it is partial",
+        **NEEDS_ARRIVAL,
         "Enqueue": "queue wait and the phases of TTFT",
         "BatchSchedule": "batch sizes, and queue wait unless Dequeue is there",
         "sendResponse": "TTFT and TPOT, unless replies are detokenised as they stream",

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from processors.condense import fold_responses, last_readings
-from processors.dialects.base import Dialect, Handler
+from processors.dialects.base import NEEDS_ARRIVAL, Dialect, Handler
 from processors.dialects.generic import Generic, has_mindie_meta
 from processors.leg import Bond, Leg, Outcome, Role
 from processors.milestones import SHORT_WAIT_NS, Milestones
@@ -38,7 +38,7 @@ class Mindie(Generic):
     name = "mindie"
     framework = "mindie"
     expected: ClassVar[dict[str, str]] = {
-        "httpReq": "every request: without its arrival it is partial",
+        **NEEDS_ARRIVAL,
         "encode": "prompt tokens",
         "Enqueue": "queue wait and the phases of TTFT",
         "BatchSchedule": "queue wait, the phases of TTFT and batch sizes",
@@ -51,8 +51,8 @@ class Mindie(Generic):
         super().__init__(host, process, milestones)
         if process.role is Role.WHOLE:
             process.role = _ROLES.get(process.meta.get("Role", ""), Role.WHOLE)
-        self._knows_capacity = bool(stated_blocks(process))
-        process.kv_capacity = max(process.kv_capacity, stated_blocks(process))
+        blocks = stated_blocks(process)
+        self._knows_capacity, process.kv_capacity = bool(blocks), max(process.kv_capacity, blocks)
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:

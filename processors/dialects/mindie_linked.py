@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from processors.dialects.base import Dialect, Handler
+from processors.dialects.base import NEEDS_ARRIVAL, Dialect, Handler
 from processors.dialects.generic import Generic
 from processors.dialects.mindie import stated_blocks
 from processors.leg import Leg
@@ -18,7 +18,7 @@ class MindieLinked(Generic):
     name = "mindie_linked"
     framework = "mindie"
     expected: ClassVar[dict[str, str]] = {
-        "httpReq": "every request: without its arrival it is partial",
+        **NEEDS_ARRIVAL,
         "encode": "prompt tokens",
         "Enqueue": "queue wait and the phases of TTFT",
         "Allocate": "preemptions and KV cache usage",

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from msgspec import UNSET
 
-from processors.dialects.base import QUIET_NS, Dialect, Handler, named_batch_kind
+from processors.dialects.base import NEEDS_ARRIVAL, QUIET_NS, Dialect, Handler, named_batch_kind
 from processors.leg import Bond, Leg, Outcome
 from processors.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
 from processors.rows import Row
@@ -25,7 +25,7 @@ class Sglang(Dialect):
     framework = "sglang"
     bond = Bond.SHARED
     expected: ClassVar[dict[str, str]] = {
-        "httpReq": "every request: without its arrival it is partial",
+        **NEEDS_ARRIVAL,
         "Enqueue": "queue wait, the phases of TTFT and preemptions",
         "Queue": "queue depth",
         "HitCache": "the prefix-cache hit rate",

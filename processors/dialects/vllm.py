@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from processors.aggregates import SEPARATOR
-from processors.dialects.base import STEPS_IN_FLIGHT, Dialect, Handler, named_batch_kind, tokens
+from processors.dialects.base import NEEDS_ARRIVAL, STEPS_IN_FLIGHT, Dialect, Handler, named_batch_kind, tokens
 from processors.identity import parent_of, without_suffix
 from processors.leg import Bond, Leg, Outcome, Sequence
 from processors.metrics import QUEUE_DEPTH
@@ -26,7 +26,7 @@ class Vllm(Dialect):
     framework = "vllm"
     bond = Bond.SHARED
     expected: ClassVar[dict[str, str]] = {
-        "httpReq": "every request: without its arrival it is partial",
+        **NEEDS_ARRIVAL,
         "Enqueue": "queue wait, the phases of TTFT, queue depth and preemptions",
         "KVCacheStatus": "KV cache usage between requests",
         "CacheHitRate": "the prefix-cache hit rate",
