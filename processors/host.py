@@ -32,7 +32,6 @@ _MAX_REASONS = 32
 _GRACE_MS = 10_000  # after a rotation, the new files may be found later than the old ones close
 _GUESS_EVERY_MS = 100
 _PASSES = (FORWARD, SAMPLED_FORWARD)
-_NO_ROUTES: dict[str, Handler] = {}
 
 
 class Habits(State):
@@ -137,6 +136,7 @@ class Host:
         ranks = {other.meta.get("ppid"): other.rank for other in self.following if "dpRankId" in other.meta}
         for parent in self.following:
             parent.rank = parent.rank or ranks.get(str(parent.pid), "")
+        self.milestones.replicas.forget_threads()
 
     def _hold(
         self, process: Process, groups: list[Group], bad: list[BadRow], count: int, promised_ns: int, where: str
@@ -207,6 +207,7 @@ class Host:
         self._play_released(self.timeline.end(self.following))
         self.milestones.settle(self.timeline.clock_ns, is_final=True)
         self.milestones.steps.flush()
+        self.milestones.steps.post()
 
     def _play_released(self, released: list[Row]) -> None:
         timeline, milestones = self.timeline, self.milestones
@@ -251,7 +252,12 @@ class Host:
         for row in ordered:
             if row.end_ns > milestones.next_due_ns:
                 milestones.fire_timers(row.end_ns, min(row.end_ns, proven_ns))
-            routes.get(row.process, _NO_ROUTES).get(row.name, route)(row)
+            try:
+                handler = routes[row.process][row.name]
+            except KeyError:
+                handler = route
+            handler(row)
+        milestones.steps.post()
 
     def _route(self, row: Row) -> None:
         """The way of a mark, of a rank's pass, and of every row of a process whose dialect is not yet proven."""
@@ -276,7 +282,8 @@ class Host:
     def _dialect(self, process: Process) -> Dialect:
         if process.number not in self._dialects:
             dialect = self._dialects[process.number] = BY_NAME[process.dialect](process, self.milestones)
-            self._routes[process.number] = _NO_ROUTES if type(dialect) is Generic else dialect.handlers
+            if type(dialect) is not Generic:
+                self._routes[process.number] = dialect.handlers
         return self._dialects[process.number]
 
     def _succeed(self, process: Process, at_ns: int) -> None:

@@ -3,7 +3,7 @@
 from spanjoin.processors.assembly.labeller import Admitted, Labeller, stated
 from spanjoin.processors.metrics import catalog
 from spanjoin.processors.metrics.aggregates import Labels, Tally
-from spanjoin.processors.metrics.catalog import Exemplar, Metric
+from spanjoin.processors.metrics.catalog import Exemplar
 from spanjoin.processors.model.finished import FinishedRequest
 from spanjoin.processors.model.leg import WITH_REPLY, Leg, Outcome, Place
 from spanjoin.processors.model.log import FinishedLeg, end_of
@@ -15,6 +15,7 @@ _RESULTS = {True: "good", False: "bad"}
 _NOWHERE = Place()
 _UNMEASURED = {"partial": "partial", Outcome.OPEN: "lost_sight", Outcome.ENDED: "no_outcome"}
 _BAD = (Outcome.EXPIRED, Outcome.FAILED, Outcome.REJECTED)
+_REJECTED = Outcome.REJECTED
 
 
 class Bookkeeper:
@@ -42,15 +43,14 @@ class Bookkeeper:
         if figures.skewed and not request.skewed:
             request.skewed = True
             tally.add(catalog.CLOCK_ANOMALIES)
-        news = _take_over(request, figures)
         if request.is_held:
+            _take_over(request, figures, head, None)
             if (labels := self._labeller.in_full(request, figures)) is None:
                 return
             request.labels, request.is_held = labels, False
-            news = _take_over(Request(request.serial, []), request)
-        for metric, value_ns in news:
-            has_exemplar = metric is catalog.TTFT or metric is catalog.QUEUE_WAIT
-            tally.observe(metric, value_ns, request.labels, _exemplar(head, value_ns) if has_exemplar else None)
+            _take_over(Request(request.serial, [], labels=labels), request, head, tally)
+        else:
+            _take_over(request, figures, head, tally)
         if request.ttft_met is None and (figures.overdue or request.ttft_ns is not None):
             request.ttft_met = request.ttft_ns is not None and request.ttft_ns <= self.bounds_ns(request)["ttft"]
             tally.add(catalog.JUDGED, ("ttft", _RESULTS[request.ttft_met], *request.labels))
@@ -58,7 +58,6 @@ class Bookkeeper:
                 tally.add(catalog.JUDGED, ("goodput", "bad", *request.labels))
 
     def finish(self, request: Request, figures: Figures, tally: Tally) -> FinishedRequest:
-        head = figures.head
         outcome = str(figures.outcome) if request.head else "partial"
         if request.head:
             labels = request.labels and self._labeller.at_end(request, figures)
@@ -69,57 +68,23 @@ class Bookkeeper:
             tally.add(catalog.UNMEASURED, (reason,))
         else:
             tally.add(catalog.MEASURED)
-        runner, own = (figures.runner or head).origin, stated(request)
-        is_placed = runner.place != _NOWHERE
-        return FinishedRequest(
-            service=self._service,
-            host=head.origin.host,
-            framework=head.origin.framework,
-            request_id=head.origin.request_id,
-            arrival_ns=head.arrived_ns or None,
-            outcome=outcome,
-            ttft_ms=_ms(request.ttft_ns),
-            frontend_ms=_ms(request.frontend_ns),
-            queue_wait_ms=_ms(request.queue_wait_ns),
-            prefill_ms=_ms(request.prefill_ns),
-            e2e_ms=_ms(figures.e2e_ns),
-            tpot_ms=_ms(figures.tpot_ns),
-            preemptions=figures.preemptions,
-            preempted_ms=_ms(figures.preempted_ns),
-            kv_transfer_ms=_ms(figures.kv_transfer_ns),
-            decode_queue_wait_ms=_ms(figures.decode_queue_wait_ns),
-            prompt_tokens=figures.prompt_tokens,
-            output_tokens=figures.output_tokens,
-            abandoned_wait_ms=_ms(figures.abandoned_wait_ns),
-            longest_pause_ms=_ms(figures.longest_pause_ns),
-            cache_hit_ratio=figures.cache_hit,
-            pid=head.origin.pid,
-            first_seen_ns=head.first_seen_ns,
-            engine_host=runner.host if is_placed else None,
-            engine_pid=runner.place.pid,
-            replica=runner.place.label or None,
-            finish_reason=own.finish_reason,
-            model=own.model,
-            lora=own.lora,
-            priority=own.priority,
-            tenant=own.tenant,
-            trace_id=own.trace_id,
-            no_token_ms=_ms(_no_token_ns(request, figures)),
-        )
+        return _finished(self._service, outcome, request, figures)
 
     def _enter(self, figures: Figures, labels: Labels, tally: Tally) -> None:
-        has_reply = figures.outcome in WITH_REPLY
-        for metric, value_ns in (
-            (catalog.DURATION, figures.e2e_ns if has_reply else None),
-            (catalog.TPOT, figures.tpot_ns),
-            (catalog.LONGEST_PAUSE, figures.longest_pause_ns),
-            (catalog.PREEMPTED, figures.preempted_ns if figures.preemptions else None),
-            (catalog.ABANDONED_WAIT, figures.abandoned_wait_ns),
-            (catalog.KV_TRANSFER, figures.kv_transfer_ns),
-            (catalog.DECODE_QUEUE_WAIT, figures.decode_queue_wait_ns),
-        ):
-            if value_ns is not None:
-                tally.observe(metric, value_ns, labels)
+        if figures.e2e_ns is not None and figures.outcome in WITH_REPLY:
+            tally.observe(catalog.DURATION, figures.e2e_ns, labels)
+        if figures.tpot_ns is not None:
+            tally.observe(catalog.TPOT, figures.tpot_ns, labels)
+        if figures.longest_pause_ns is not None:
+            tally.observe(catalog.LONGEST_PAUSE, figures.longest_pause_ns, labels)
+        if figures.preemptions and figures.preempted_ns is not None:
+            tally.observe(catalog.PREEMPTED, figures.preempted_ns, labels)
+        if figures.abandoned_wait_ns is not None:
+            tally.observe(catalog.ABANDONED_WAIT, figures.abandoned_wait_ns, labels)
+        if figures.kv_transfer_ns is not None:
+            tally.observe(catalog.KV_TRANSFER, figures.kv_transfer_ns, labels)
+        if figures.decode_queue_wait_ns is not None:
+            tally.observe(catalog.DECODE_QUEUE_WAIT, figures.decode_queue_wait_ns, labels)
         # Tokens are counted where the request arrived, and a label names a replica of that host.
         own = figures.head.origin
         runner = figures.runner.origin if figures.runner and figures.runner.origin.host == own.host else own
@@ -144,7 +109,7 @@ class Bookkeeper:
             all_met &= is_in_time
             if has_reply or not is_in_time:
                 tally.add(catalog.JUDGED, ("e2e", _RESULTS[is_in_time], *labels))
-        if request.ttft_met is False or (outcome is Outcome.REJECTED and stated(request).is_clients_fault):
+        if request.ttft_met is False or (outcome is _REJECTED and stated(request).is_clients_fault):
             return
         if outcome in _BAD or not (all_met or outcome is Outcome.ENDED):
             tally.add(catalog.JUDGED, ("goodput", "bad", *labels))
@@ -152,26 +117,70 @@ class Bookkeeper:
             tally.add(catalog.JUDGED, ("goodput", "good", *labels))
 
 
-def _take_over(request: Request, known: Figures | Request) -> list[tuple[Metric, int]]:
-    """Fill in the phases that the request lacks so far, and return them."""
-    news = []
-    if request.frontend_ns is None and known.frontend_ns is not None:
-        request.frontend_ns = known.frontend_ns
-        news.append((catalog.FRONTEND, known.frontend_ns))
-    if request.queue_wait_ns is None and known.queue_wait_ns is not None:
-        request.queue_wait_ns = known.queue_wait_ns
-        news.append((catalog.QUEUE_WAIT, known.queue_wait_ns))
-    if request.prefill_ns is None and known.prefill_ns is not None:
-        request.prefill_ns = known.prefill_ns
-        news.append((catalog.PREFILL, known.prefill_ns))
-    if request.ttft_ns is None and known.ttft_ns is not None:
-        request.ttft_ns = known.ttft_ns
-        news.append((catalog.TTFT, known.ttft_ns))
-    return news
+def _take_over(request: Request, known: Figures | Request, head: Leg, tally: Tally | None) -> None:
+    """Fill in the phases that the request lacks so far, and enter them in the tally."""
+    if request.frontend_ns is None and (value_ns := known.frontend_ns) is not None:
+        request.frontend_ns = value_ns
+        if tally:
+            tally.observe(catalog.FRONTEND, value_ns, request.labels)
+    if request.queue_wait_ns is None and (value_ns := known.queue_wait_ns) is not None:
+        request.queue_wait_ns = value_ns
+        if tally:
+            tally.observe(catalog.QUEUE_WAIT, value_ns, request.labels, _exemplar(head, value_ns))
+    if request.prefill_ns is None and (value_ns := known.prefill_ns) is not None:
+        request.prefill_ns = value_ns
+        if tally:
+            tally.observe(catalog.PREFILL, value_ns, request.labels)
+    if request.ttft_ns is None and (value_ns := known.ttft_ns) is not None:
+        request.ttft_ns = value_ns
+        if tally:
+            tally.observe(catalog.TTFT, value_ns, request.labels, _exemplar(head, value_ns))
+
+
+def _finished(service: str, outcome: str, request: Request, figures: Figures) -> FinishedRequest:
+    """Its fields are given in order, since naming so many takes four times as long."""
+    head, own = figures.head, stated(request)
+    origin, runner = head.origin, (figures.runner or head).origin
+    no_token_ns = _no_token_ns(request, figures) if request.ttft_ns is None else None
+    return FinishedRequest(
+        service,
+        origin.host,
+        origin.framework,
+        origin.request_id,
+        head.arrived_ns or None,
+        outcome,
+        None if request.ttft_ns is None else request.ttft_ns / MILLISECOND,
+        None if request.frontend_ns is None else request.frontend_ns / MILLISECOND,
+        None if request.queue_wait_ns is None else request.queue_wait_ns / MILLISECOND,
+        None if request.prefill_ns is None else request.prefill_ns / MILLISECOND,
+        None if figures.e2e_ns is None else figures.e2e_ns / MILLISECOND,
+        None if figures.tpot_ns is None else figures.tpot_ns / MILLISECOND,
+        figures.preemptions,
+        None if figures.preempted_ns is None else figures.preempted_ns / MILLISECOND,
+        None if figures.kv_transfer_ns is None else figures.kv_transfer_ns / MILLISECOND,
+        None if figures.decode_queue_wait_ns is None else figures.decode_queue_wait_ns / MILLISECOND,
+        figures.prompt_tokens,
+        figures.output_tokens,
+        None if figures.abandoned_wait_ns is None else figures.abandoned_wait_ns / MILLISECOND,
+        None if figures.longest_pause_ns is None else figures.longest_pause_ns / MILLISECOND,
+        figures.cache_hit,
+        origin.pid,
+        head.first_seen_ns,
+        runner.host if runner.place != _NOWHERE else None,
+        runner.place.pid,
+        runner.place.label or None,
+        own.finish_reason,
+        own.model,
+        own.lora,
+        own.priority,
+        own.tenant,
+        own.trace_id,
+        None if no_token_ns is None else no_token_ns / MILLISECOND,
+    )
 
 
 def _no_token_ns(request: Request, figures: Figures) -> int | None:
-    if request.ttft_ns is not None or not request.head or any(leg.has_output for leg in request.legs):
+    if not request.head or any(leg.has_output for leg in request.legs):
         return None
     if (figures.outcome in WITH_REPLY) or any(leg.timers.is_doubted for leg in request.legs):
         return None
@@ -192,7 +201,3 @@ def _why_unmeasured(request: Request, outcome: str) -> str | None:
 
 def _exemplar(head: Leg, value_ns: int) -> Exemplar:
     return Exemplar(head.first_seen_ns + value_ns, head.origin.request_id, value_ns, head.origin.stated.trace_id)
-
-
-def _ms(duration_ns: int | None) -> float | None:
-    return None if duration_ns is None else duration_ns / MILLISECOND

@@ -19,7 +19,7 @@ _INTRODUCTION_NS = 100 * MILLISECOND  # the row after an arrival may show that i
 _MAX_GIVEN_UP = 20_000
 _MAX_NAMESAKES = 16
 _ALWAYS_REVIEWED = 256
-_UNPAIRED = Pairing.NONE
+_UNPAIRED, _BY_ROLE = Pairing.NONE, Pairing.BY_ROLE
 
 
 class AssemblyState(State):
@@ -52,33 +52,35 @@ class Assembly:
 
     def settle(self, peers: Peers) -> None:
         """Look at every request that the last record touched, and at those that wait."""
-        state, touched = self.state, self._context.touched
-        for serial in touched & self.requests.keys():
-            request = self.requests[serial]
-            request.begun_ms, request.touched_ms = request.begun_ms or peers.now_ms, peers.now_ms
+        state, touched, now_ms = self.state, self._context.touched, peers.now_ms
+        for request in filter(None, map(self.requests.get, touched)):
+            request.begun_ms, request.touched_ms = request.begun_ms or now_ms, now_ms
         # Thousands may wait while one host's backlog is read before another's: they then take turns less often.
-        is_due = len(state.waiting) <= _ALWAYS_REVIEWED or peers.now_ms - state.reviewed_ms > len(state.waiting) / 10
+        is_due = len(state.waiting) <= _ALWAYS_REVIEWED or now_ms - state.reviewed_ms > len(state.waiting) / 10
         if peers.final or is_due:
-            state.reviewed_ms = peers.now_ms
+            state.reviewed_ms = now_ms
             touched.update(self.requests if peers.final else state.waiting)
-        for request in self._touched_requests():
-            if not request.is_indexed and request.legs[0].origin.pairing is not _UNPAIRED:
+        due = self._touched_requests()
+        if new := [own for own in due if not own.is_indexed and own.legs[0].origin.pairing is not _UNPAIRED]:
+            for request in new:
                 self._introduce(request, peers)
-        # Every leg finds its request before any request can end.
-        for request in self._touched_requests() if self._by_id else ():
-            if request.is_indexed and request.legs[0].origin.pairing is Pairing.BY_ID and not request.head:
-                self._pair(request, peers)
-        while touched:
             due = self._touched_requests()
+        if self._by_id:  # every leg finds its request before any request can end
+            for request in due:
+                if request.is_indexed and request.legs[0].origin.pairing is Pairing.BY_ID and not request.head:
+                    self._pair(request, peers)
+            due = self._touched_requests()
+        while touched:
             touched.clear()
             for request in due:
                 if request.serial in self.requests:
                     self._review(request, peers)
+            due = self._touched_requests()
         self._context.closed = 0
 
     def _touched_requests(self) -> list[Request]:
-        found = filter(None, map(self.requests.get, self._context.touched))
-        return [own for _, _, own in sorted([(own.legs[0].first_seen_ns, own.serial, own) for own in found])]
+        found = filter(None, map(self.requests.get, sorted(self._context.touched)))
+        return sorted(found, key=lambda request: request.legs[0].first_seen_ns)
 
     def _introduce(self, request: Request, peers: Peers) -> None:
         """Make a new leg findable by its id or, if it is part of a split request that is known, add it to that."""
@@ -105,26 +107,26 @@ class Assembly:
         figures = self._read(request, peers)
         if peers.awaited and request.serial in self.requests:
             self.state.waiting.add(request.serial)
-        else:
+        elif self.state.waiting:
             self.state.waiting.discard(request.serial)
-        if figures is None or not (figures.head.arrived_ns or figures.outcome):
+        if figures is None or not ((head := figures.head).arrived_ns or figures.outcome):
             return
-        if figures.head.is_no_request:
+        if head.is_no_request:
             if figures.outcome:
                 self._dismiss(request)
             return
         # It stays with the host that counted it as started, should an earlier leg turn up later.
-        counted = figures.head
-        if request.head and request.head != counted.serial:
-            counted = next((leg for leg in request.legs if leg.serial == request.head), counted)
-        tally = peers.of(counted).tally
+        counted = head
+        if request.head and request.head != head.serial:
+            counted = _leg_of(request, request.head) or head
+        tally = peers.hosts[counted.origin.host].tally
         self._bookkeeper.progress(request, figures, tally)
         if figures.outcome:
             finished = self._bookkeeper.finish(request, figures, tally)
             self._context.output.finished.append(finished)
             for observer in self._context.observers:
-                observer.finished(finished, [FinishedLeg.of(leg, finished.service) for leg in request.legs])
-            if figures.head.origin.pairing is Pairing.BY_ROLE and by_role.lacks_a_leg(request, peers):
+                observer.finished(finished, self._finished_legs(request))
+            if head.origin.pairing is _BY_ROLE and by_role.lacks_a_leg(request, peers):
                 self._give_up(request)
             self._drop(request)
 
@@ -139,7 +141,8 @@ class Assembly:
         if is_bare and peers.wait_until([peers.of(leg)], leg.last_seen_ns + _INTRODUCTION_NS):
             return None
         figures = measure(leg)
-        figures.overdue = peers.is_overdue(leg)
+        if not leg.token_ns:
+            figures.overdue = peers.is_overdue(leg)
         return figures
 
     def _pair(self, request: Request, peers: Peers) -> bool:
@@ -176,10 +179,11 @@ class Assembly:
 
     def _dismiss(self, request: Request) -> None:
         for observer in self._context.observers:
-            observer.dismissed(
-                self._context.service, [FinishedLeg.of(leg, self._context.service) for leg in request.legs]
-            )
+            observer.dismissed(self._context.service, self._finished_legs(request))
         self._drop(request)
+
+    def _finished_legs(self, request: Request) -> list[FinishedLeg]:
+        return [FinishedLeg.of(leg, self._context.service) for leg in request.legs]
 
     def _drop(self, request: Request) -> None:
         del self.requests[request.serial]
@@ -197,3 +201,7 @@ class Assembly:
         )
         if len(given_up) > _MAX_GIVEN_UP:
             del given_up[next(iter(given_up))]
+
+
+def _leg_of(request: Request, serial: int) -> Leg | None:
+    return next((leg for leg in request.legs if leg.serial == serial), None)

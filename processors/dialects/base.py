@@ -1,18 +1,18 @@
 """What all dialects share: finding the legs that a row names, and reporting an engine's load."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
 from functools import lru_cache
 from operator import attrgetter
 from typing import ClassVar
 
-from spanjoin.processors.dialects.condense import last_readings, telling_readings
+from spanjoin.processors.dialects.condense import last_readings, superseded_readings
 from spanjoin.processors.legs import facts, limits
 from spanjoin.processors.legs.facts import MAX_TOKENS
 from spanjoin.processors.legs.identity import HOST_SCOPE, involve
 from spanjoin.processors.legs.milestones import SHORT_WAIT_NS, OpenLegs
 from spanjoin.processors.legs.replicas import Replica
-from spanjoin.processors.metrics.catalog import BATCH_SIZE, OVERFLOW, QUEUES, SPANS_REFUSED, UNMEASURED
+from spanjoin.processors.metrics.catalog import OVERFLOW, QUEUES, SPANS_REFUSED, UNMEASURED
 from spanjoin.processors.model import rows
 from spanjoin.processors.model.engine import Draft
 from spanjoin.processors.model.finished import Refusal
@@ -57,6 +57,7 @@ class Dialect:
         self.scope = milestones.scope(self.scope_number)
         self.open = self.scope.open
         self.handlers = self.events()
+        self._threads: dict[int, Replica] = {}
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
@@ -86,8 +87,8 @@ class Dialect:
         """The readings of the KV cache that `parse` leaves out."""
         if group.name not in self.readings or group.name == "Queue":
             return []
-        places = sorted(set(range(len(group.rowids))).difference(telling_readings(group)))
-        return rows.parse(rows.select(group, places), self.process.number)[0] if places else []
+        rest = superseded_readings(group)
+        return rows.parse(rest, self.process.number)[0] if rest.rowids else []
 
     def adopt(self, leg: Leg) -> None:
         """Take over a leg that the process began before its dialect was known."""
@@ -241,7 +242,14 @@ class Dialect:
         """The replica of a row that only a scheduler writes."""
         if row.attrs.dp is not None:
             self.rank(row)
-        return self.replicas.of(self.process, self.traits.thread_ranks.get(row.tid), row.end_ns)
+        if (replica := self._threads.get(row.tid)) is None:
+            replica = self.replicas.of(self.process, self.traits.thread_ranks.get(row.tid), row.end_ns)
+            self.replicas.note_thread(self._threads, row.tid, replica)
+        return replica
+
+    def known_scheduler(self, row: Row) -> Replica | None:
+        """As `scheduler`, but changing nothing."""
+        return self._threads.get(row.tid) or self.replicas.known(self.process, self.traits.thread_ranks.get(row.tid))
 
     def replica(self, row: Row) -> Replica | None:
         """As `scheduler`, but the thread may be one that takes requests. Its row is then of the only rank, if any."""
@@ -257,22 +265,26 @@ class Dialect:
         `new` has all entries that may be prompts, where the dialect has sifted them already.
         """
         unsifted = () if kind == "decode" else entries if new is None else new
-        prompts = tuple(self._prompts_among(kind, unsifted)) if unsifted else ()
+        prompts = self._prompts_among(kind, unsifted) if unsifted else ()
         self.note_step(row, kind, len(entries), prompts, _tokens_of(entries))
 
-    def _prompts_among(self, kind: str, entries: list[BatchMember]) -> Iterator[PromptChunk]:
+    def _prompts_among(self, kind: str, entries: list[BatchMember]) -> tuple[PromptChunk, ...]:
+        prompts = []
         for entry in entries:
-            if (leg := self.find(entry.rid)) and _is_prompt(kind, leg, entry):
-                yield PromptChunk(leg.serial, facts.tokens(entry.tokens))
+            tokens = entry.tokens
+            if tokens != 0 and (leg := self.find(entry.rid)) and (kind == "prefill" or _is_prompt(leg, entry)):
+                prompts.append(PromptChunk(leg.serial, facts.tokens(tokens)))
+        return tuple(prompts)
 
     def note_step(self, row: Row, kind: str, size: int, prompts: tuple[PromptChunk, ...], tokens: int | None) -> None:
         """As `note_batch`, for a dialect that knows better what each member does."""
         if not size:
             return
-        replica = self.scheduler(row)
-        self.milestones.tally.observe(BATCH_SIZE, size, (replica.rank, replica.place.label, kind))
-        if not self.milestones.late:
-            self.milestones.steps.began(replica, Draft(row.start_ns or row.end_ns, size, tokens, None, prompts))
+        if self.milestones.late:
+            self.milestones.steps.count_late(self.scheduler(row), kind, size)
+        else:
+            step = Draft(row.start_ns or row.end_ns, size, tokens, None, prompts)
+            self.milestones.steps.began(self.scheduler(row), kind, step)
 
     def note_queue(self, row: Row) -> None:
         if row.attrs.dp is not None:
@@ -296,7 +308,7 @@ class Dialect:
 
     def show_reading(self, row: Row) -> None:
         """Tell observers of a superseded reading."""
-        replica = self.replicas.known(self.process, self.traits.thread_ranks.get(row.tid))
+        replica = self.known_scheduler(row)
         if replica and (usage := self.kv_usage(row)) is not None and 0 <= usage <= 1:
             self.replicas.report_kv_usage(replica, row.end_ns, usage)
 
@@ -306,7 +318,8 @@ class Dialect:
     def note_kv_free(self, row: Row, free: float | None) -> None:
         """Where no row gives the cache's size, it is the most that was ever free."""
         if free is not None and 0 <= free < 2**63:
-            self.traits.kv_capacity = max(self.traits.kv_capacity, free)
+            if free > self.traits.kv_capacity:
+                self.traits.kv_capacity = free
             self.note_kv_usage(row)
 
     def _refuse(self, row: Row, reason: str) -> None:
@@ -346,12 +359,8 @@ def _tokens_of(entries: list[BatchMember]) -> int | None:
     return count if 0 <= count < MAX_TOKENS else None
 
 
-def _is_prompt(kind: str, leg: Leg, entry: BatchMember) -> bool:
-    """Whether the step works on this member's prompt."""
-    if entry.tokens == 0:
-        return False
-    if kind == "prefill":
-        return True
+def _is_prompt(leg: Leg, entry: BatchMember) -> bool:
+    """Whether a mixed step works on this member's prompt."""
     if entry.num_prompt_tokens is not None and entry.num_computed_tokens is not None:
         return entry.num_computed_tokens < entry.num_prompt_tokens
     return not leg.iteration and (not leg.has_output or (entry.iter == 0 and (entry.tokens or 0) > 1))

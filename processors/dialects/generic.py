@@ -19,6 +19,7 @@ from spanjoin.processors.model.leg import Leg, Outcome
 from spanjoin.processors.model.rows import BatchMember, Id, Row
 from spanjoin.processors.ordering.watermarks import Process
 
+_COMPLETED, _ABORTED, _RETRIED = Outcome.COMPLETED, Outcome.ABORTED, Outcome.RETRIED
 _CHILD_MARK = "_parallel_sample_"
 _BATCH_CODES: dict[Id, str] = {0: "prefill", 1: "decode", 3: "mixed"}
 
@@ -123,7 +124,7 @@ class Generic(Dialect):
                 continue  # another rank repeats the row
             facts.ranked(leg, rank)
             self.milestones.shows_preemptions(leg)
-            if replica := self.replicas.known(self.process, self.traits.thread_ranks.get(row.tid)):
+            if replica := self.known_scheduler(row):
                 self.replicas.assign(leg, replica)
             if leg.notes.admissions > (leg.preemptions or 0) and not leg.sizes.forked:
                 self.milestones.preempted(leg, 0)
@@ -161,9 +162,11 @@ class Generic(Dialect):
         """`iter` counts output tokens, so it is 0 for every chunk of the prompt."""
         if entry.tokens == 0:
             return
-        leg.last_seen_ns = leg.notes.listed_ns = max(leg.last_seen_ns, row.end_ns)
-        iteration = _iteration(leg, entry, row)
-        leg.iteration = min(max(iteration or 0, 0), 2**32)
+        if row.end_ns > leg.last_seen_ns:
+            leg.last_seen_ns = row.end_ns
+        leg.notes.listed_ns = leg.last_seen_ns
+        iteration = _iteration(leg, entry, row) if entry.iter is None else entry.iter
+        leg.iteration = min(iteration, 2**32) if iteration and iteration > 0 else 0
         if entry.dp is not None:
             facts.ranked(leg, rank_label(entry.dp))
         if not leg.origin.place.number:
@@ -227,12 +230,12 @@ class Generic(Dialect):
 
     def on_last_response(self, leg: Leg, row: Row) -> None:
         """A last token and an abort look alike. It is an abort unless the end of a reply comes with it."""
-        if leg.outcome is Outcome.COMPLETED and not leg.notes.guessed_end:
+        if leg.outcome is _COMPLETED and not leg.notes.guessed_end:
             self._last_token(leg, row.end_ns)
-            self.milestones.conclude(leg, Outcome.COMPLETED, row.end_ns)
-        elif leg.outcome is not Outcome.RETRIED:
+            self.milestones.conclude(leg, _COMPLETED, row.end_ns)
+        elif leg.outcome is not _RETRIED:
             leg.notes.guessed_end = False
-            self.milestones.conclude(leg, Outcome.ABORTED, row.end_ns, LONG_WAIT_NS)
+            self.milestones.conclude(leg, _ABORTED, row.end_ns, LONG_WAIT_NS)
 
     def on_decode_end(self, row: Row) -> None:
         self.traits.ends_replies = True
@@ -244,12 +247,13 @@ class Generic(Dialect):
 
     def complete(self, leg: Leg, at_ns: int, wait_ns: int) -> None:
         """The reply is whole, so what looked like an abort was its last token."""
-        if leg.outcome is Outcome.ABORTED:
+        if leg.outcome is _ABORTED:
             self._last_token(leg, leg.ended_ns)
-        self.milestones.conclude(leg, Outcome.COMPLETED, at_ns, wait_ns)
+        self.milestones.conclude(leg, _COMPLETED, at_ns, wait_ns)
 
     def _last_token(self, leg: Leg, at_ns: int) -> None:
-        self.check_only_output(leg, leg.sizes.output_tokens, at_ns)
+        if not leg.outputs:
+            self.check_only_output(leg, leg.sizes.output_tokens, at_ns)
         self.milestones.token(leg, at_ns, is_doubtful=False)
 
     def on_http_response(self, row: Row) -> None:
@@ -286,9 +290,7 @@ class Generic(Dialect):
 
 
 def _iteration(leg: Leg, entry: BatchMember, row: Row) -> int | None:
-    """The request's output tokens before this step, from whichever attribute tells."""
-    if entry.iter is not None:
-        return entry.iter
+    """The request's output tokens before this step, where `iter` does not tell."""
     if entry.iter_size is not None:
         leg.notes.prompt_steps += 1
         return leg.iteration + entry.iter_size if leg.notes.prompt_steps > 1 else 0

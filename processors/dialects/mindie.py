@@ -13,6 +13,7 @@ from spanjoin.processors.model.spans import SECOND, BadRow, Group
 from spanjoin.processors.ordering.watermarks import Process
 
 _ROLES = {"1": Role.PREFILL, "2": Role.DECODE}
+_WHOLE, _PREFILL, _DECODE = Role.WHOLE, Role.PREFILL, Role.DECODE
 _MAX_FOLD_NS = 10 * SECOND
 _SIGNS = (("Enqueue", "Schedule"), ("sendResponse", "Engine"))
 _SPLIT_EVENTS = frozenset(
@@ -117,7 +118,8 @@ class Mindie(Generic):
         self._cast(leg, self.traits.role)
 
     def begin(self, key: str, row: Row, request_id: str | None = None, awaits_engine_id: bool = False) -> Leg | None:
-        if leg := super().begin(key, row):
+        leg = Generic.begin(self, key, row)
+        if leg and self.traits.role is not _WHOLE:
             self._cast(leg, self.traits.role)
         return leg
 
@@ -129,15 +131,15 @@ class Mindie(Generic):
     # Every node
 
     def on_enqueue(self, row: Row) -> None:
-        super().on_enqueue(row)
-        if self.traits.role is Role.DECODE and row.attrs.queue == "waiting":
+        Generic.on_enqueue(self, row)
+        if self.traits.role is _DECODE and row.attrs.queue == "waiting":
             for leg in self.legs(row, create=False):
                 if not leg.arrived_ns:
                     self.milestones.arrived(leg, row.end_ns, self.process.pid)
 
     def on_allocate(self, row: Row) -> None:
-        super().on_allocate(row)
-        if self.traits.role is Role.DECODE:
+        Generic.on_allocate(self, row)
+        if self.traits.role is _DECODE:
             for leg in self.legs(row, create=False):
                 facts.has_room(leg)
         self.note_kv_free(row, row.attrs.device_blocks)
@@ -174,7 +176,7 @@ class Mindie(Generic):
                 self.on_last_response(leg, row)
             elif row.folded:
                 self.milestones.outputs(leg, row.end_ns, row.folded + 1, row.folded_pause_ns)
-            elif leg.origin.role is not Role.PREFILL:
+            elif leg.origin.role is not _PREFILL:
                 self.note_token(leg, row.end_ns)
             elif leg.outputs:
                 self._hand_over(leg, row, SHORT_WAIT_NS)  # the second response announces the KV cache

@@ -8,7 +8,7 @@ from spanjoin.processors.dialects.base import Dialect, Handler, batch_kind
 from spanjoin.processors.legs import facts, limits
 from spanjoin.processors.legs.identity import parent_of, without_suffix
 from spanjoin.processors.legs.milestones import LONG_WAIT_NS
-from spanjoin.processors.metrics.catalog import BATCH_SIZE, UNMEASURED
+from spanjoin.processors.metrics.catalog import UNMEASURED
 from spanjoin.processors.model.engine import Draft
 from spanjoin.processors.model.leg import Leg, Outcome, Pairing, Sequence, Stated, Stream
 from spanjoin.processors.model.log import Limits, PromptChunk
@@ -246,8 +246,8 @@ class VllmProbe(Dialect):
         self.on_plan(row, said)
         replica, size, prompts = self.scheduler(row), said.work[0], len(said.prefill)
         kind = batch_kind(prompts > 0, size > prompts)
-        self.milestones.tally.observe(BATCH_SIZE, size, (replica.rank, replica.place.label, kind))
         if self.milestones.late:
+            self.milestones.steps.count_late(replica, kind, size)
             return
         if size > prompts:
             self.milestones.decoding(replica, _moment(row))
@@ -259,7 +259,7 @@ class VllmProbe(Dialect):
             block_tokens = int(block) if block.isdecimal() and len(block) < 10 else 0
             replica.capacity.limits = Limits(*said.limits, is_stated=True, block_tokens=block_tokens)
         step = Draft(_moment(row), size, said.work[1], said.work[2], self._prompts(said) if prompts else ())
-        self.milestones.steps.began(replica, step, said.load[0] if said.load else size, said.deferred)
+        self.milestones.steps.began(replica, kind, step, said.load[0] if said.load else size, said.deferred)
 
     def _prompts(self, said: ProbeAttrs) -> tuple[PromptChunk, ...]:
         """A step always lists the tokens of its prompts, whether they have changed or not."""

@@ -22,6 +22,7 @@ SHORT_WAIT_NS = SECOND
 """How long a verdict waits for a row that the same process writes within a millisecond."""
 LONG_WAIT_NS = 2 * SECOND
 """How long it waits for a row of another process."""
+_OPEN = Outcome.OPEN
 _DOUBT_NS = 300 * MILLISECOND
 _REFUSAL_NS = 5 * SECOND  # a front end may tokenise a long prompt while later ones go ahead
 
@@ -42,7 +43,7 @@ class OpenLegs:
         self.late = False
         """While set, rows may fill in open legs, and start only those that are requests if they end too."""
         self.next_due_ns = 0
-        self._touch = context.touched.add
+        self._touched = context.touched
         self._objectives_ns = context.rules.ttft_bounds_ns(context.service)
         self._verdicts, self._deadlines = Agenda(), Agenda()
 
@@ -56,19 +57,22 @@ class OpenLegs:
         self.legs[leg.serial] = leg
         self.scope(leg.filing.scope).add(leg)
         self.replicas.hold(leg)
-        self.refusals.watch(leg)
-        self._touch(leg.membership.request)
-        self._set_deadline(leg, leg.timers.deadline_ns or self._next_deadline(leg, 0))
-        for due_ns in (leg.timers.verdict_due_ns, leg.timers.confirm_ns):
-            if due_ns:
-                self._arm(self._verdicts, due_ns, leg)
+        self._touched.add(leg.membership.request)
+        timers = leg.timers
+        self._set_deadline(leg, timers.deadline_ns or self._first_deadline(leg))
+        if leg.arrived_ns:
+            self.refusals.watch(leg)
+        if timers.verdict_due_ns:
+            self._await_verdict(leg, timers.verdict_due_ns)
+        if timers.confirm_ns:
+            self._await_verdict(leg, timers.confirm_ns)
 
     def arrived(self, leg: Leg, at_ns: int, pid: int) -> None:
         leg.arrived_ns = leg.first_seen_ns = at_ns
         facts.taken_by(leg, pid)
         self.refusals.watch(leg)
         self._bring_forward(leg, at_ns + self._objectives_ns[0])
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
 
     @staticmethod
     def sent(leg: Leg, at_ns: int) -> None:
@@ -82,7 +86,7 @@ class OpenLegs:
             return
         leg.queued_ns = at_ns
         self.queues.enter(leg, at_ns)
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
         for other in self.refusals.queued(leg) if leg.arrived_ns and not self.late else ():
             other.timers.overtaken_ns = at_ns
             self._bring_forward(other, at_ns + _REFUSAL_NS)
@@ -95,11 +99,12 @@ class OpenLegs:
         if not leg.admitted:
             self.queues.admit(leg, at_ns)
             self.admit(leg, at_ns)
-        self._end_preemption(leg, at_ns)
+        if leg.preempted_since_ns:
+            self._end_preemption(leg, at_ns)
 
     def admit(self, leg: Leg, at_ns: int) -> None:
         leg.admitted, leg.scheduled_ns = True, at_ns
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
         if leg.sizes.cache_hit is not None:
             self.tally.observe(CACHE_HIT, round(leg.sizes.cache_hit * CACHE_HIT.scale), leg.origin.labels)
 
@@ -159,7 +164,7 @@ class OpenLegs:
         elif (is_doubtful or leg.timers.is_doubted) and not leg.has_output:
             leg.timers.confirm_ns = at_ns + _DOUBT_NS
             self.propose_token(leg, at_ns)
-            self._arm(self._verdicts, leg.timers.confirm_ns, leg)
+            self._await_verdict(leg, leg.timers.confirm_ns)
             return
         self.output(leg, at_ns)
 
@@ -181,7 +186,7 @@ class OpenLegs:
             if not leg.admitted:
                 self.queues.lose_sight(leg, at_ns)
             self.steps.first_token(leg)
-            self._touch(leg.membership.request)
+            self._touched.add(leg.membership.request)
         leg.outputs += 1
         leg.last_token_ns = self.state.last_output_ns = at_ns
 
@@ -208,7 +213,7 @@ class OpenLegs:
     def propose_token(self, leg: Leg, at_ns: int) -> None:
         """Note a possible first token or, with 0, withdraw it."""
         leg.timers.candidate_ns = at_ns
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
 
     def confirm_token(self, leg: Leg) -> None:
         if leg.timers.candidate_ns:
@@ -233,8 +238,8 @@ class OpenLegs:
         if not leg.arrived_ns:
             wait_ns = max(wait_ns, SHORT_WAIT_NS)  # an arrival that is a span may end after the request does
         if wait_ns:
-            leg.timers.verdict_due_ns = max(at_ns, leg.last_seen_ns) + wait_ns
-            self._arm(self._verdicts, leg.timers.verdict_due_ns, leg)
+            leg.timers.verdict_due_ns = (at_ns if at_ns > leg.last_seen_ns else leg.last_seen_ns) + wait_ns
+            self._await_verdict(leg, leg.timers.verdict_due_ns)
         else:
             self.close(leg, leg.last_seen_ns)
 
@@ -252,25 +257,26 @@ class OpenLegs:
         leg.outcome, leg.ended_ns, leg.timers.verdict_due_ns = None, 0, 0
         if leg.queued_ns and not (leg.has_holes or leg.has_output):
             self.queues.enter(leg, leg.queued_ns)
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
 
     def close(self, leg: Leg, at_ns: int, otherwise: Outcome = Outcome.OPEN) -> None:
         """Settle the leg with the outcome that it has, having watched it until `at_ns`."""
         leg.outcome = leg.outcome or otherwise
         if leg.timers.confirm_ns or (leg.sizes.output_tokens == 1 and leg.outcome is Outcome.COMPLETED):
             self.confirm_token(leg)
-        self._end_preemption(leg, leg.ended_ns)
+        if leg.preempted_since_ns:
+            self._end_preemption(leg, leg.ended_ns)
         leg.closed_ns, leg.timers.verdict_due_ns = self.sight.seen_until(leg, at_ns), 0
         scope = self.scopes[leg.filing.scope]
         scope.remove(leg)
-        scope.ended[leg.filing.key] = max(at_ns, leg.last_seen_ns)
-        if leg.outcome is Outcome.OPEN and self.sight.is_unseen(leg):
+        scope.ended[leg.filing.key] = at_ns if at_ns > leg.last_seen_ns else leg.last_seen_ns
+        if leg.outcome is _OPEN and self.sight.is_unseen(leg):
             scope.lost[leg.filing.key] = at_ns + self.context.rules.request_timeout_ns
         self.refusals.forget(leg)
         self.queues.close(leg)
         del self.legs[leg.serial]
         self.context.closed += 1
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
         self.replicas.release(leg, is_host_idle=not self.legs)
 
     def legs_of(self, process: Process) -> list[Leg]:
@@ -346,7 +352,7 @@ class OpenLegs:
         self.next_due_ns = min(self._verdicts.next_ns, self._deadlines.next_ns, next_second_ns)
 
     def _meet_deadline(self, leg: Leg, now_ns: int) -> None:
-        self._touch(leg.membership.request)
+        self._touched.add(leg.membership.request)
         give_up_ns, timers = self.sight.give_up_ns(leg), leg.timers
         if timers.verdict_due_ns >= now_ns:
             self._set_deadline(leg, timers.verdict_due_ns + 1)
@@ -361,11 +367,14 @@ class OpenLegs:
         else:
             self._set_deadline(leg, self._next_deadline(leg, now_ns))
 
+    def _first_deadline(self, leg: Leg) -> int:
+        expiry_ns = leg.last_seen_ns + self.context.rules.request_timeout_ns
+        breach_ns = (leg.arrived_ns or leg.first_seen_ns) + self._objectives_ns[0]
+        return breach_ns if breach_ns < expiry_ns else expiry_ns
+
     def _next_deadline(self, leg: Leg, now_ns: int) -> int:
         expiry_ns = leg.last_seen_ns + self.context.rules.request_timeout_ns
         since_ns = leg.arrived_ns or leg.first_seen_ns
-        if not now_ns:
-            return min(expiry_ns, since_ns + self._objectives_ns[0])
         breaches_ns = (since_ns + objective_ns for objective_ns in self._objectives_ns)
         refusal_ns = leg.timers.overtaken_ns and leg.timers.overtaken_ns + _REFUSAL_NS
         return min(
@@ -378,16 +387,17 @@ class OpenLegs:
 
     def _set_deadline(self, leg: Leg, due_ns: int) -> None:
         leg.timers.deadline_ns = due_ns
-        self._arm(self._deadlines, due_ns, leg)
+        self._deadlines.add(due_ns, leg)
+        if due_ns < self.next_due_ns:
+            self.next_due_ns = due_ns
 
-    def _arm(self, agenda: Agenda, due_ns: int, leg: Leg) -> None:
-        agenda.add(due_ns, leg)
+    def _await_verdict(self, leg: Leg, due_ns: int) -> None:
+        self._verdicts.add(due_ns, leg)
         if due_ns < self.next_due_ns:
             self.next_due_ns = due_ns
 
     @staticmethod
     def _end_preemption(leg: Leg, at_ns: int) -> None:
-        if leg.preempted_since_ns:
-            known = leg.preempted_ns is not None and at_ns >= leg.preempted_since_ns
-            leg.preempted_ns = (leg.preempted_ns or 0) + at_ns - leg.preempted_since_ns if known else None
-            leg.preempted_since_ns = 0
+        known = leg.preempted_ns is not None and at_ns >= leg.preempted_since_ns
+        leg.preempted_ns = (leg.preempted_ns or 0) + at_ns - leg.preempted_since_ns if known else None
+        leg.preempted_since_ns = 0

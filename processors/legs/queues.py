@@ -14,6 +14,7 @@ from spanjoin.processors.model.spans import SECOND
 
 BOOKING_LAG_NS = SECOND
 """Between plans, waiting is booked only this far behind the rows, as a row may tell of a moment before its own."""
+_DECODE, _STEP = Role.DECODE, Limit.STEP
 
 
 class Queues:
@@ -25,7 +26,7 @@ class Queues:
     def at(self, place: Place) -> Queue:
         if (queue := self.held.get(place.number)) is None:
             queue = self.held[place.number] = Queue(place.label)
-        elif place.label:
+        elif place.label != queue.label and place.label:
             queue.label = place.label
         return queue
 
@@ -43,14 +44,14 @@ class Queues:
         if not (leg.admitted or leg.outcome or leg.closed_ns):
             queue = self.at(leg.origin.place)
             if leg.serial not in queue.held:
-                queue.fresh.setdefault(leg.serial, max(at_ns, leg.timers.booked_ns))
+                queue.fresh.setdefault(leg.serial, at_ns if at_ns > leg.timers.booked_ns else leg.timers.booked_ns)
 
     def move(self, leg: Leg, place: Place) -> None:
         """The leg is about to be placed elsewhere."""
         if place.number == leg.origin.place.number:
             return
         if not leg.origin.place.number:
-            role = Role.DECODE if self.at(place).decodes or is_transferred(leg) else leg.origin.role
+            role = _DECODE if self.at(place).decodes or is_transferred(leg) else leg.origin.role
             self._tally.add(ROUTED, (place.label, str(role)))
         if (old := self.held.get(leg.origin.place.number)) is None:
             return
@@ -62,15 +63,19 @@ class Queues:
 
     def admit(self, leg: Leg, at_ns: int) -> None:
         """`at_ns` is 0 if the moment was not seen."""
-        self.leave(leg, at_ns)
-        self._run(self.at(leg.origin.place), leg)
+        queue = self.at(leg.origin.place)
+        self._leave(queue, leg, at_ns)
+        self._run(queue, leg)
 
     def leave(self, leg: Leg, at_ns: int) -> None:
         """Its wait ended at `at_ns` or, with 0, at some time before it was last seen."""
-        queue = self.at(leg.origin.place)
+        self._leave(self.at(leg.origin.place), leg, at_ns)
+
+    def _leave(self, queue: Queue, leg: Leg, at_ns: int) -> None:
         since_ns, limit = self._take_out(queue, leg)
         if since_ns:
-            at_ns = max(at_ns or leg.last_seen_ns, leg.queued_ns)
+            if (at_ns := at_ns or leg.last_seen_ns) < leg.queued_ns:
+                at_ns = leg.queued_ns
         elif not (at_ns and (since_ns := leg.timers.booked_ns or leg.queued_ns)) or at_ns < leg.queued_ns:
             return
         leg.timers.booked_ns, pull = at_ns, leg.transfer
@@ -93,7 +98,8 @@ class Queues:
         if queue and leg.serial in queue.running:
             del queue.running[leg.serial]
             queue.decodes = is_transferred(leg)
-            queue.ended_ns = max(queue.ended_ns, busy_until_ns(leg, leg.closed_ns))
+            if (ended_ns := leg.ended_ns or busy_until_ns(leg, leg.closed_ns)) > queue.ended_ns:
+                queue.ended_ns = ended_ns
         else:
             self.lose_sight(leg, leg.closed_ns)
 
@@ -150,12 +156,12 @@ class Queues:
         if not leg.origin.place.number:
             return Limit.UNKNOWN
         awaits_cache = leg.transfer.has_room or (not queue.running and is_transferred(leg))
-        return Limit.KV_TRANSFER if awaits_cache else Limit.STEP
+        return Limit.KV_TRANSFER if awaits_cache else _STEP
 
     def _book_held(self, queue: Queue, until_ns: int) -> None:
         if (span_ns := until_ns - queue.booked_ns) <= 0 and queue.held:
             return
-        queue.booked_ns, transfers = until_ns, min(queue.transfers, len(queue.held))
+        queue.booked_ns, transfers = until_ns, queue.transfers and min(queue.transfers, len(queue.held))
         self._book(queue, queue.limit, span_ns * (len(queue.held) - transfers))
         if transfers:
             self._book(queue, Limit.KV_TRANSFER, span_ns * transfers)
@@ -181,4 +187,4 @@ def busy_until_ns(leg: Leg, watched_ns: int) -> int:
 
 
 def is_transferred(leg: Leg) -> bool:
-    return leg.origin.role is Role.DECODE or bool(leg.sizes.is_borrowed)
+    return leg.origin.role is _DECODE or bool(leg.sizes.is_borrowed)

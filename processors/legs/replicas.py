@@ -1,6 +1,6 @@
 """A host's schedulers: which there are, what they are called, and how loaded each is."""
 
-from collections import Counter
+from collections import defaultdict
 from itertools import count
 
 from msgspec import field
@@ -54,7 +54,8 @@ class Replicas:
         self.queues, self._names = queues, dict[int, ReplicaId]()
         self.held, self._host, self._processes, self._context = held, host, processes, context
         self._by_key = {(replica.lineage, replica.thread_rank): replica for replica in held.values()}
-        self._loads: Counter[int] = Counter()
+        self._loads: defaultdict[int, int] = defaultdict(int)
+        self._threads: list[dict[int, Replica]] = []
 
     def known(self, process: Process, thread_rank: str | None) -> Replica | None:
         return self._by_key.get((process.lineage, thread_rank))
@@ -62,11 +63,26 @@ class Replicas:
     def of(self, process: Process, thread_rank: str | None, at_ns: int) -> Replica:
         """The process's scheduler, or that of its thread with this rank. It is made if it is new."""
         replica = self._by_key.get((process.lineage, thread_rank)) or self._add(process, thread_rank, at_ns)
-        replica.process, replica.rank = process.number, process.rank if thread_rank is None else thread_rank
+        rank = process.rank if thread_rank is None else thread_rank
+        if replica.process != process.number or replica.rank != rank:
+            replica.process, replica.rank = process.number, rank
+            self.forget_threads()
         return replica
+
+    def note_thread(self, threads: dict[int, Replica], tid: int, replica: Replica) -> None:
+        """Enter an answer of `of` in a dialect's table. The table is emptied as soon as any answer may change."""
+        if not threads:
+            self._threads.append(threads)
+        if len(threads) < MAX_RANKS:
+            threads[tid] = replica
+
+    def forget_threads(self) -> None:
+        while self._threads:
+            self._threads.pop().clear()
 
     def name(self, process: Process, thread_rank: str, at_ns: int) -> None:
         """A thread names its rank only after its first batch, so the process's unnamed scheduler was this one."""
+        self.forget_threads()
         if self.known(process, thread_rank) or not (replica := self._by_key.pop((process.lineage, None), None)):
             return
         self._by_key[process.lineage, thread_rank] = replica
@@ -81,6 +97,7 @@ class Replicas:
         """Two processes are one scheduler, and from now on only the rows of `believed` count."""
         if (replica := self.known(echo, None)) is None:
             return
+        self.forget_threads()
         if self.known(believed, None):
             self._drop(replica)
             return
@@ -102,12 +119,15 @@ class Replicas:
         """A leg has closed. An idle engine reports no depths, so they are set to 0 here."""
         number = leg.origin.place.number
         self._loads[number] -= 1
-        if replica := self.held.get(number):
-            replica.last_output_ns = max(replica.last_output_ns, leg.last_token_ns)
+        replica = self.held.get(number)
+        if replica and leg.last_token_ns > replica.last_output_ns:
+            replica.last_output_ns = leg.last_token_ns
+        if is_host_idle:
+            for idle in self.held.values():
+                idle.depths = dict.fromkeys(idle.depths, 0)
         # Where threads are the schedulers, a request waits before any row says for which.
-        is_idle = replica is not None and replica.thread_rank is None and not self._loads[number]
-        for idle in self.held.values() if is_host_idle else [replica] if replica and is_idle else ():
-            idle.depths = dict.fromkeys(idle.depths, 0)
+        elif replica and replica.thread_rank is None and not self._loads[number]:
+            replica.depths = dict.fromkeys(replica.depths, 0)
 
     def report_kv_usage(self, replica: Replica, at_ns: int, usage: float) -> None:
         for observer in self._context.observers:
@@ -171,3 +191,4 @@ class Replicas:
     def _drop(self, replica: Replica) -> None:
         del self.held[replica.place.number], self._by_key[replica.lineage, replica.thread_rank]
         self._names.pop(replica.place.number, None)
+        self.forget_threads()

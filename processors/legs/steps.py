@@ -5,17 +5,20 @@ unless its outputs tell better. They come earlier if the engine then idles or ha
 ahead. The metrics and the observers get the same steps.
 """
 
+from collections import defaultdict
+
 from spanjoin.processors.legs import limits, pace
 from spanjoin.processors.legs.context import Context
 from spanjoin.processors.legs.queues import busy_until_ns
 from spanjoin.processors.legs.replicas import Replica, Replicas
-from spanjoin.processors.metrics.aggregates import Tally
-from spanjoin.processors.metrics.catalog import STEP_DURATION, STEP_USUAL
+from spanjoin.processors.metrics.aggregates import Labels, Tally
+from spanjoin.processors.metrics.catalog import BATCH_SIZE, STEP_DURATION, STEP_USUAL
 from spanjoin.processors.model.engine import Draft, Queue
 from spanjoin.processors.model.leg import Leg
 from spanjoin.processors.model.log import Limit, Step
-from spanjoin.processors.model.spans import MAX_TIME_NS
+from spanjoin.processors.model.spans import MAX_TIME_NS, earliest
 
+_UNKNOWN = Limit.UNKNOWN
 _MAX_DRAFTS = 16
 """A step waits for its prompts' first tokens until so many have followed it."""
 _SLIVER = 10
@@ -26,31 +29,57 @@ class Steps:
     def __init__(self, replicas: Replicas, legs: dict[int, Leg], tally: Tally, context: Context) -> None:
         self._replicas, self._queues, self._legs = replicas, replicas.queues, legs
         self._tally, self._observers = tally, context.observers
+        self._sizes: defaultdict[Labels, list[int]] = defaultdict(list)
+        self._durations_ns: defaultdict[str, list[int]] = defaultdict(list)
+        self._usual_ns: defaultdict[str, int] = defaultdict(int)
+        """These three are yet to be posted."""
 
-    def began(self, replica: Replica, step: Draft, requests: int = 0, deferred: tuple[int, int] = (0, 0)) -> None:
+    def began(
+        self, replica: Replica, kind: str, step: Draft, requests: int = 0, deferred: tuple[int, int] = (0, 0)
+    ) -> None:
         """Call it once the members' own milestones are in. The last two arguments are those of `planned`."""
-        queue, drafts, capacity = self._queues.at(replica.place), replica.drafts, replica.capacity
+        queue, drafts, capacity, size = self._queues.at(replica.place), replica.drafts, replica.capacity, step.size
+        self._sizes[replica.rank, replica.place.label, kind].append(size)
         if queue.newcomers:
-            if drafts and queue.newcomers >= step.size:
+            if drafts and queue.newcomers >= size:
                 self._end_if_idle(drafts[-1], queue)
             queue.newcomers = 0
-        if step.size > capacity.most_requests or (step.tokens or 0) > capacity.most_tokens:
-            limits.note_record(capacity, step.size, step.tokens or 0)
-        is_settled = queue.held and not (queue.fresh or queue.decodes or queue.transfers or deferred[0])
-        if is_settled and drafts and _repeats(drafts[-1], step):
-            step.waiting, step.limit = len(queue.held), queue.limit  # as nothing has changed, the booking can wait
-        elif queue.held or queue.fresh:
-            self.planned(replica, step, requests or step.size, deferred)
+        if size > capacity.most_requests or (step.tokens or 0) > capacity.most_tokens:
+            limits.note_record(capacity, size, step.tokens or 0)
+        if queue.fresh:
+            self._planned(replica, queue, step, requests or size, deferred)
+        elif queue.held:
+            if drafts and not (queue.decodes or queue.transfers or deferred[0]) and _repeats(drafts[-1], step):
+                step.waiting, step.limit = len(queue.held), queue.limit  # as nothing has changed, the booking can wait
+            else:
+                self._planned(replica, queue, step, requests or size, deferred)
         drafts.append(step)
         while len(drafts) > 2 and not (drafts[0].prompts and self._awaits_tokens(drafts)):
             self._emit(replica)
+
+    def count_late(self, replica: Replica, kind: str, size: int) -> None:
+        """Of a step that is told of too late for its place among the others."""
+        self._sizes[replica.rank, replica.place.label, kind].append(size)
+
+    def post(self) -> None:
+        """Enter the steps since the last call in the metrics. Many at once cost little more than one."""
+        for labels, sizes in self._sizes.items():
+            self._tally.observe_all(BATCH_SIZE, sizes, labels)
+        for label, durations_ns in self._durations_ns.items():
+            self._tally.observe_all(STEP_DURATION, durations_ns, (label,))
+            self._tally.add(STEP_USUAL, (label,), self._usual_ns[label])
+        for posted in (self._sizes, self._durations_ns, self._usual_ns):
+            posted.clear()
 
     def planned(self, replica: Replica, plan: Draft, requests: int, deferred: tuple[int, int]) -> None:
         """A plan, which may be empty, left the others waiting while `requests` held a place in the batch.
 
         `deferred` says how many it skipped for reasons of their own, and how many of those await their KV cache.
         """
-        queue, drafts = self._queues.at(replica.place), replica.drafts
+        self._planned(replica, self._queues.at(replica.place), plan, requests, deferred)
+
+    def _planned(self, replica: Replica, queue: Queue, plan: Draft, requests: int, deferred: tuple[int, int]) -> None:
+        drafts = replica.drafts
         if (head := self._queues.head(queue, plan.start_ns)) is None:
             return
         limit = Limit.KV_TRANSFER if head.transfer.has_room else limits.evident_limit(replica.capacity, plan, requests)
@@ -59,7 +88,7 @@ class Steps:
         elif limit is None and queue.held and drafts and _repeats(drafts[-1], plan):
             limit = queue.limit
         if limit := limit or limits.inferred_limit(replica.capacity, plan, self._queues.running(queue), head):
-            if limit is Limit.UNKNOWN and _was_full(replica):
+            if limit is _UNKNOWN and _was_full(replica):
                 limit = Limit.BATCH_SIZE
             self._queues.pass_over(queue, plan.start_ns, limit, deferred[1])
             if waiting := len(queue.held):
@@ -79,7 +108,7 @@ class Steps:
             if draft.start_ns < leg.token_ns:
                 for chunk in draft.prompts:
                     if chunk.leg == leg.serial:
-                        draft.token_ns = min(draft.token_ns or leg.token_ns, leg.token_ns)
+                        draft.token_ns = earliest(draft.token_ns, leg.token_ns)
                         return
 
     def flush(self, lineage: int | None = None, until_ns: int = MAX_TIME_NS) -> None:
@@ -93,14 +122,17 @@ class Steps:
 
     def _end_if_idle(self, last: Draft, queue: Queue) -> None:
         """The next step has only new requests. Unless others are still running, the last ended with its outputs."""
-        legs = self._queues.running(queue)
-        over = [leg for leg in legs if leg.outcome or leg.last_seen_ns < leg.timers.resumed_ns]
-        if len(legs) - len(over) <= queue.newcomers:
-            _end_with(last, queue, over, 0)
+        over, others = [], 0
+        for serial in queue.running:
+            if (leg := self._legs[serial]).outcome or leg.last_seen_ns < leg.timers.resumed_ns:
+                over.append(leg)
+            elif (others := others + 1) > queue.newcomers:
+                return
+        _end_with(last, queue, over, 0)
 
     def _awaits_tokens(self, drafts: list[Draft]) -> bool:
         for chunk in drafts[0].prompts:
-            if (leg := self._legs.get(chunk.leg)) and not leg.has_output:
+            if (leg := self._legs.get(chunk.leg)) and not (leg.outputs or leg.missed_ns):
                 return len(drafts) <= _MAX_DRAFTS
         return False
 
@@ -116,15 +148,14 @@ class Steps:
         else:
             end_ns = drafts[0].start_ns
         start_ns = draft.start_ns if draft.start_ns > replica.busy_until_ns else replica.busy_until_ns
-        usual_ns, labels = 0, (replica.place.label,)
         if end_ns > start_ns:
-            usual_ns = end_ns - start_ns
-            if _SLIVER * usual_ns > start_ns - draft.start_ns:
-                usual_ns = pace.usual_ns(replica.pace, draft, usual_ns)
-            self._tally.observe(STEP_DURATION, end_ns - start_ns, labels)
-            self._tally.add(STEP_USUAL, labels, usual_ns)
+            usual_ns = duration_ns = end_ns - start_ns
+            if start_ns == draft.start_ns or _SLIVER * duration_ns > start_ns - draft.start_ns:
+                usual_ns = pace.usual_ns(replica.pace, draft, duration_ns)
+            self._durations_ns[replica.place.label].append(duration_ns)
+            self._usual_ns[replica.place.label] += usual_ns
         else:
-            end_ns = start_ns
+            end_ns, usual_ns = start_ns, 0
         replica.busy_until_ns = end_ns
         if self._observers:
             work = draft.size, draft.prompts, draft.tokens, draft.context_tokens

@@ -1,6 +1,6 @@
 """Cumulative counters and histograms, as exact integers."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
 from spanjoin.processors.metrics.catalog import Distribution, Exemplar, Metric, Sample
@@ -25,7 +25,11 @@ class Histogram(State):
     def keep(self, bucket: int, exemplar: Exemplar) -> None:
         """The latest by event time stays, so that the order in which hosts are read does not matter."""
         held = self.exemplars.get(bucket)
-        if held is None or (held.at_ns, held.request_id) < (exemplar.at_ns, exemplar.request_id):
+        if (
+            held is None
+            or held.at_ns < exemplar.at_ns
+            or (held.at_ns == exemplar.at_ns and held.request_id < exemplar.request_id)
+        ):
             self.exemplars[bucket] = exemplar
 
 
@@ -52,6 +56,7 @@ class Tally:
         self._totals, self._buckets = totals, buckets
         self._counters = {name: {one.labels: one for one in series} for name, series in totals.counters.items()}
         self._histograms = {name: {one.labels: one for one in series} for name, series in totals.histograms.items()}
+        self._bounds = buckets.scaled
 
     def add(self, metric: Metric, labels: Labels = (), amount: int = 1) -> None:
         try:
@@ -64,13 +69,23 @@ class Tally:
         try:
             histogram = self._histograms[metric.name][labels]
         except KeyError:
-            histogram = self._histograms.setdefault(metric.name, {})[labels] = self._empty(metric, labels)
-            self._totals.histograms.setdefault(metric.name, []).append(histogram)
-        bucket = bisect_left(self._buckets.scaled[metric.name], value)
+            histogram = self._histogram(metric, labels)
+        bucket = bisect_left(self._bounds[metric.name], value)
         histogram.counts[bucket] += 1
         histogram.total += value
         if exemplar is not None:
             histogram.keep(bucket, exemplar)
+
+    def observe_all(self, metric: Metric, values: list[int], labels: Labels = ()) -> None:
+        """Takes a step for each bucket that some value falls in, and not for each value."""
+        histogram, bounds = self._histogram(metric, labels), self._bounds[metric.name]
+        histogram.total += sum(values)
+        ordered, start = sorted(values), 0
+        while start < len(ordered):
+            bucket = bisect_left(bounds, ordered[start])
+            stop = bisect_right(ordered, bounds[bucket], start) if bucket < len(bounds) else len(ordered)
+            histogram.counts[bucket] += stop - start
+            start = stop
 
     def labels_of(self, metric: Metric) -> list[Labels]:
         return list(self._counters.get(metric.name, ()))
@@ -87,6 +102,13 @@ class Tally:
             counts = {labels: Count(labels, 0) for labels in known} | self._counters.get(metric.name, {})
             for labels, count in counts.items():
                 yield Sample(metric, owner + labels, count.value if metric.scale == 1 else count.value / metric.scale)
+
+    def _histogram(self, metric: Metric, labels: Labels) -> Histogram:
+        series = self._histograms.setdefault(metric.name, {})
+        if labels not in series:
+            series[labels] = self._empty(metric, labels)
+            self._totals.histograms.setdefault(metric.name, []).append(series[labels])
+        return series[labels]
 
     def _empty(self, metric: Metric, labels: Labels) -> Histogram:
         return Histogram(labels, [0] * (len(self._buckets.bounds[metric.name]) + 1))

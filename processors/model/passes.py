@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 
+from spanjoin.processors.model.rows import pick
 from spanjoin.processors.model.spans import MILLISECOND, Group
 from spanjoin.processors.model.vocabulary import SAMPLED_FORWARD
 
@@ -15,7 +16,6 @@ def sampled(group: Group) -> Group:
     while first < len(order):
         places.append(order[first])
         first = bisect_left(order, (ends[order[first]] // PERIOD_NS + 1) * PERIOD_NS, first, key=ends.__getitem__)
-    places.sort()
-    columns = (group.rowids, group.starts_ns, ends, group.tids)
-    rowids, starts, ends, tids = ([column[place] for place in places] for column in columns)
-    return Group(SAMPLED_FORWARD, group.domain, rowids, starts, ends, tids, b"[%b]" % b",".join([b"{}"] * len(places)))
+    sample = pick(group, sorted(places), [b"{}"] * len(places))
+    sample.name = SAMPLED_FORWARD
+    return sample

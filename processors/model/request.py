@@ -62,33 +62,39 @@ class Figures(Struct, gc=False):
     skewed: bool = False
 
     def between(self, start_ns: int, end_ns: int) -> int | None:
-        if not start_ns or not end_ns:
-            return None
-        if end_ns < start_ns:
+        if end_ns >= start_ns > 0:
+            return end_ns - start_ns
+        if start_ns and end_ns:
             self.skewed = True
-            return None
-        return end_ns - start_ns
+        return None
 
 
 def measure(leg: Leg) -> Figures:
     """The figures of one leg, all by one clock. Those of its end are given once it has closed."""
-    figures = Figures(leg, rank=leg.origin.rank, cache_hit=leg.sizes.cache_hit)
-    figures.frontend_ns = figures.between(leg.arrived_ns, leg.queued_ns)
-    figures.queue_wait_ns = figures.between(leg.queued_ns, leg.scheduled_ns)
+    arrived_ns, queued_ns, scheduled_ns, token_ns = leg.arrived_ns, leg.queued_ns, leg.scheduled_ns, leg.token_ns
     # Without its beginning, the first admission and output that were seen may have had others before them.
-    is_from_start = bool(leg.arrived_ns or leg.queued_ns)
-    figures.prefill_ns = figures.between(leg.scheduled_ns, leg.token_ns) if is_from_start else None
-    figures.ttft_ns = figures.between(leg.arrived_ns, leg.token_ns)
+    is_from_start = arrived_ns or queued_ns
+    if token_ns >= scheduled_ns >= queued_ns >= arrived_ns > 0:
+        phases_ns = queued_ns - arrived_ns, scheduled_ns - queued_ns, token_ns - scheduled_ns
+        figures = Figures(leg, None, *phases_ns, token_ns - arrived_ns)
+    else:
+        figures = Figures(leg)
+        figures.frontend_ns = figures.between(arrived_ns, queued_ns)
+        figures.queue_wait_ns = figures.between(queued_ns, scheduled_ns)
+        figures.prefill_ns = figures.between(scheduled_ns, token_ns) if is_from_start else None
+        figures.ttft_ns = figures.between(arrived_ns, token_ns)
+    figures.rank, figures.cache_hit = leg.origin.rank, leg.sizes.cache_hit
     if not leg.closed_ns:
         return figures
-    figures.outcome, figures.prompt_tokens = leg.outcome, leg.sizes.prompt_tokens
-    if leg.outcome in TIMED:
-        figures.e2e_ns = figures.between(leg.arrived_ns, leg.ended_ns)
-    if leg.outcome in WITH_REPLY:
+    outcome = figures.outcome = leg.outcome
+    figures.prompt_tokens = leg.sizes.prompt_tokens
+    if outcome in TIMED:
+        figures.e2e_ns = figures.between(arrived_ns, leg.ended_ns)
+    if outcome in WITH_REPLY:
         figures.output_tokens, figures.tpot_ns = leg.sizes.output_tokens, _tpot_ns(leg) if is_from_start else None
-    elif leg.outcome is Outcome.ABORTED and not (leg.admitted or leg.timers.is_doubted):
-        figures.abandoned_wait_ns = figures.between(leg.queued_ns, leg.ended_ns)
-    if leg.token_ns and leg.outputs > 1 and is_from_start and not leg.has_holes:
+    elif outcome is Outcome.ABORTED and not (leg.admitted or leg.timers.is_doubted):
+        figures.abandoned_wait_ns = figures.between(queued_ns, leg.ended_ns)
+    if token_ns and leg.outputs > 1 and is_from_start and not leg.has_holes:
         figures.longest_pause_ns = leg.longest_pause_ns
     if leg.preemptions is not None and is_from_start and not leg.timers.lost_ns:
         figures.preemptions, figures.preempted_ns = leg.preemptions, leg.preempted_ns
@@ -111,7 +117,8 @@ def tokens_in_sequence(leg: Leg, total: int, earlier: int = 0) -> int:
     """
     if leg.timers.lost_ns:
         return total if leg.ended_ns - leg.last_token_ns < MILLISECOND and total <= leg.iteration + 1 + earlier else 0
-    return min(total, leg.outputs + earlier) if leg.iteration and leg.outputs - leg.iteration in (0, 1) else total
+    has_surplus = total > leg.outputs + earlier and leg.iteration and leg.outputs - leg.iteration in (0, 1)
+    return leg.outputs + earlier if has_surplus else total
 
 
 def per_token_ns(duration_ns: int, tokens: int) -> int | None:

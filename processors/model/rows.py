@@ -96,7 +96,7 @@ UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def put_in_order(rows: list[Row]) -> None:
     """Ties are rare, and sorting on the end alone takes under half the time."""
-    rows.sort(key=end_of if len(set(map(end_of, rows))) == len(rows) else _place_of)
+    rows.sort(key=end_of if len({row.end_ns for row in rows}) == len(rows) else _place_of)
 
 
 def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
@@ -159,13 +159,25 @@ def _split(group: Group) -> Sequence[Raw | bytes]:
     return items if len(items) == len(group.rowids) else [b""] * len(group.rowids)
 
 
+def bodies(group: Group) -> list[bytes]:
+    """Each row's JSON without its braces, for rows with no objects nested. Only parsing them shows that they are."""
+    found = group.attrs[2:-2].split(b"},{")
+    if len(found) == len(group.rowids) and group.attrs.startswith(b"[{") and group.attrs.endswith(b"}]"):
+        return found
+    return [text[1:-1] if (text := bytes(item)).startswith(b"{") else b"?" for item in _split(group)]
+
+
 def select(group: Group, places: Sequence[int]) -> Group:
     """The group with only the rows at these places."""
     items = _split(group)
-    attrs = b"[" + b",".join(items[place] for place in places) + b"]"
+    return pick(group, places, [items[place] for place in places])
+
+
+def pick(group: Group, places: Sequence[int], attrs: Sequence[Raw | bytes]) -> Group:
+    """As `select`, with these attributes."""
     columns = (group.rowids, group.starts_ns, group.ends_ns, group.tids)
     rowids, starts, ends, tids = ([column[place] for place in places] for column in columns)
-    return Group(group.name, group.domain, rowids, starts, ends, tids, attrs)
+    return Group(group.name, group.domain, rowids, starts, ends, tids, b"[%b]" % b",".join(attrs))
 
 
 def past(chunk: Chunk, rowid: int) -> Chunk:
