@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
 from functools import lru_cache
 from operator import attrgetter
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from spanjoin.processors.dialects.condense import last_readings, superseded_readings
 from spanjoin.processors.legs import facts, limits
@@ -58,6 +58,8 @@ class Dialect:
         self.open = self.scope.open
         self.handlers = self.events()
         self._threads: dict[int, Replica] = {}
+        self._other_threads: dict[int, Replica] = {}
+        """These two: what `scheduler` has answered, and what `replica` has for threads that are no scheduler."""
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
@@ -128,6 +130,16 @@ class Dialect:
                 return [BatchMember(part) for part in parts]
         return [] if rid is None else [rid if isinstance(rid, BatchMember) else BatchMember(rid)]
 
+    def batch(self, row: Row) -> tuple[list[BatchMember], int | None]:
+        """The entries of a step, and the tokens that it computes if all of them say."""
+        listed: Any = row.attrs.rid
+        try:  # the sum also proves that it is a list of members
+            count = sum(map(_vllm_tokens if listed[0].mindie_tokens is None else _mindie_tokens, listed))
+        except (AttributeError, LookupError, TypeError):
+            entries = self.entries(row)
+            return entries, facts.tokens(entries[0].tokens) if len(entries) == 1 else None
+        return listed, count if 0 <= count < MAX_TOKENS else None
+
     def own_ids(self, row: Row) -> list[str]:
         """The ids of a row that introduces them, so that a comma is part of the id."""
         rid = row.attrs.rid
@@ -136,10 +148,13 @@ class Dialect:
     def legs(self, row: Row, create: bool = True) -> list[Leg]:
         """The legs that a row names, each marked as seen now."""
         rid = row.attrs.rid
-        if isinstance(rid, str) and (leg := self.open.get(rid)):
+        if isinstance(rid, str) and (leg := self.open.get(rid)) is not None:
             if row.end_ns > leg.last_seen_ns:
                 leg.last_seen_ns = row.end_ns
             return [leg]
+        return self._listed_legs(row, create)
+
+    def _listed_legs(self, row: Row, create: bool) -> list[Leg]:
         found = [leg for entry in self.entries(row) if (leg := self.resolve(entry.rid, row, create))]
         for leg in found:
             if row.end_ns > leg.last_seen_ns:
@@ -211,7 +226,8 @@ class Dialect:
 
     def note_token(self, leg: Leg, at_ns: int) -> None:
         """A token long after the request's last step follows either a long prefill, or a hole in the capture."""
-        self.milestones.token(leg, at_ns, at_ns - (leg.notes.listed_ns or leg.first_seen_ns) > QUIET_NS)
+        is_doubtful = not leg.outputs and at_ns - (leg.notes.listed_ns or leg.first_seen_ns) > QUIET_NS
+        self.milestones.token(leg, at_ns, is_doubtful)
 
     def check_only_output(self, leg: Leg, reply_tokens: int | None, at_ns: int) -> None:
         """A long reply whose only output is its last has lost the others."""
@@ -256,19 +272,14 @@ class Dialect:
         ranks = self.traits.thread_ranks
         if not ranks or row.tid in ranks or row.attrs.dp is not None:
             return self.scheduler(row)
-        named = set(ranks.values())
-        return self.replicas.of(self.process, named.pop(), row.end_ns) if len(named) == 1 else None
+        if (replica := self._other_threads.get(row.tid)) is None and len(named := set(ranks.values())) == 1:
+            replica = self.replicas.of(self.process, named.pop(), row.end_ns)
+            self.replicas.note_thread(self._other_threads, row.tid, replica)
+        return replica
 
-    def note_batch(self, row: Row, kind: str, entries: list[BatchMember], new: list[BatchMember] | None = None) -> None:
-        """Count a batch and report its step. Call it once the members' own milestones are in.
-
-        `new` has all entries that may be prompts, where the dialect has sifted them already.
-        """
-        unsifted = () if kind == "decode" else entries if new is None else new
-        prompts = self._prompts_among(kind, unsifted) if unsifted else ()
-        self.note_step(row, kind, len(entries), prompts, _tokens_of(entries))
-
-    def _prompts_among(self, kind: str, entries: list[BatchMember]) -> tuple[PromptChunk, ...]:
+    def prompts_among(self, kind: str, entries: list[BatchMember]) -> tuple[PromptChunk, ...]:
+        if kind == "decode":
+            return ()
         prompts = []
         for entry in entries:
             tokens = entry.tokens
@@ -277,7 +288,7 @@ class Dialect:
         return tuple(prompts)
 
     def note_step(self, row: Row, kind: str, size: int, prompts: tuple[PromptChunk, ...], tokens: int | None) -> None:
-        """As `note_batch`, for a dialect that knows better what each member does."""
+        """Count a batch and report its step. Call it once the members' own milestones are in."""
         if not size:
             return
         if self.milestones.late:
@@ -287,11 +298,12 @@ class Dialect:
             self.milestones.steps.began(self.scheduler(row), kind, step)
 
     def note_queue(self, row: Row) -> None:
-        if row.attrs.dp is not None:
+        attrs = row.attrs
+        if attrs.dp is not None:
             self.rank(row)
-        size, queue = row.attrs.queue_size, row.attrs.queue
-        is_news = size is not None and 0 <= size < MAX_TOKENS and queue in QUEUES and not self.milestones.late
-        if size is not None and is_news and (replica := self.replica(row)):
+        if (size := attrs.queue_size) is None or not 0 <= size < MAX_TOKENS or self.milestones.late:
+            return
+        if (queue := attrs.queue) in QUEUES and (replica := self.replica(row)):
             replica.depths[queue] = size
 
     def kv_usage(self, row: Row) -> float | None:
@@ -299,7 +311,11 @@ class Dialect:
         return row.attrs.usage
 
     def note_kv_usage(self, row: Row) -> None:
-        if (usage := self.kv_usage(row)) is not None and 0 <= usage <= 1 and not self.milestones.late:
+        if (usage := self.kv_usage(row)) is not None:
+            self._note_usage(row, usage)
+
+    def _note_usage(self, row: Row, usage: float) -> None:
+        if 0 <= usage <= 1 and not self.milestones.late:
             replica = self.scheduler(row)
             replica.kv_usage = usage
             if row.name not in self.readings:  # which of those are played depends on how the rows were cut into records
@@ -320,7 +336,8 @@ class Dialect:
         if free is not None and 0 <= free < 2**63:
             if free > self.traits.kv_capacity:
                 self.traits.kv_capacity = free
-            self.note_kv_usage(row)
+            if blocks := self.traits.kv_capacity:
+                self._note_usage(row, 1 - free / blocks)
 
     def _refuse(self, row: Row, reason: str) -> None:
         context = self.milestones.context
@@ -349,14 +366,6 @@ def _may_arrive_at(leg: Leg, start_ns: int) -> bool:
     if start_ns <= leg.first_seen_ns:
         return True
     return not leg.missed_ns and start_ns <= min(leg.ended_ns or start_ns, leg.first_seen_ns + SHORT_WAIT_NS)
-
-
-def _tokens_of(entries: list[BatchMember]) -> int | None:
-    try:
-        count: int = sum(map(_vllm_tokens if entries[0].mindie_tokens is None else _mindie_tokens, entries))
-    except (IndexError, TypeError):  # some entry lacks them
-        return None
-    return count if 0 <= count < MAX_TOKENS else None
 
 
 def _is_prompt(leg: Leg, entry: BatchMember) -> bool:

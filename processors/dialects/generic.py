@@ -131,17 +131,18 @@ class Generic(Dialect):
             leg.notes.admissions += 1
 
     def on_batch(self, row: Row) -> None:
-        entries = self.entries(row)
+        entries, tokens = self.batch(row)
         self.check_for_hole(row, entries)
         for entry in entries:
             if leg := self.open.get(entry.rid) or self.resolve(entry.rid, row, create=True):
                 self.listed(leg, entry, row)
-        self.note_batch(row, self.batch_kind(row, entries), entries)
+        kind = self.batch_kind(row, entries)
+        self.note_step(row, kind, len(entries), self.prompts_among(kind, entries), tokens)
 
     def check_for_hole(self, row: Row, entries: list[BatchMember]) -> None:
         """After a silence, a count of tokens that has run on shows that rows were lost, not that the engine stood."""
         last_ns, self.traits.last_step_ns = self.traits.last_step_ns, row.end_ns
-        if not last_ns or row.end_ns - last_ns <= QUIET_NS or self.process.resumed_ns > last_ns:
+        if row.end_ns - last_ns <= QUIET_NS or not last_ns or self.process.resumed_ns > last_ns:
             return
         for entry in entries:
             leg = self.find(entry.rid)

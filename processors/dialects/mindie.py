@@ -159,16 +159,17 @@ class Mindie(Generic):
                 self.milestones.scheduled(leg, row.end_ns)
 
     def on_batch(self, row: Row) -> None:
-        entries, open_legs, new = self.entries(row), self.open, []
+        (entries, tokens), open_legs, new = self.batch(row), self.open, []
         self.check_for_hole(row, entries)
         for entry in entries:
             leg = open_legs.get(entry.rid)
-            if leg and leg.token_ns and entry.iter and leg.admitted and not leg.preempted_since_ns:
-                leg.iteration = entry.iter  # all that a decode step adds; saves 19% of the join's instructions
+            if leg is not None and leg.token_ns and entry.iter and leg.admitted and not leg.preempted_since_ns:
+                leg.iteration = entry.iter  # all that a decode step adds
             elif leg := leg or self.resolve(entry.rid, row, create=True):
                 self.listed(leg, entry, row)
                 new.append(entry)
-        self.note_batch(row, self.batch_kind(row, entries), entries, new)
+        kind = self.batch_kind(row, entries)
+        self.note_step(row, kind, len(entries), self.prompts_among(kind, new) if new else (), tokens)
 
     def on_response(self, row: Row) -> None:
         for leg in self.legs(row):

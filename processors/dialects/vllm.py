@@ -283,7 +283,7 @@ class Vllm(Dialect):
     def _step(self, row: Row) -> None:
         # Where the worker shares the engine's thread, `modelExec` counts its rows too.
         self.traits.reports_steps, max_jump = True, 1 if self.traits.reports_batches else STEPS_IN_FLIGHT
-        entries, kind = self.entries(row), named_batch_kind(row)
+        (entries, tokens), kind = self.batch(row), named_batch_kind(row)
         others = entries if kind == "prefill" else take_decoding(entries, row.end_ns, self.open)
         for leg, sequence, entry in self._named(row, entries=others):
             previous, sequence.iteration = sequence.iteration, entry.iter
@@ -299,7 +299,7 @@ class Vllm(Dialect):
                 self.schedule_in(leg, row)
             count_tokens(sequence, entry)
         self.traits.last_step_ns = row.end_ns
-        self.note_batch(row, kind, entries, others)
+        self.note_step(row, kind, len(entries), self.prompts_among(kind, others), tokens)
 
     def _lost_steps(self, leg: Leg, row: Row) -> None:
         """`iter` counts the steps that listed the id, whether or not profiling was on. Others lost rows too."""

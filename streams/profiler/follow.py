@@ -28,7 +28,8 @@ _PAUSE_PER_FILE_S = 0.0075  # a file that has grown costs over a millisecond, ho
 _LONGEST_INTERVAL_S = 0.5
 
 HEARTBEAT_INTERVAL_S = 1.0
-_RECORD_ROWS = 6000  # at 10,000 page faults take a tenth of the time; fewer rows mean more records to pay for
+_RECORD_ROWS = 6000  # more at once no longer fit in the processor's cache
+_ENVELOPE_ROWS = 24_000  # but a worker pays for each record as for a thousand rows
 _MAX_RECORD_TEXT_BYTES = 24 * 2**20  # when spelt out; a shipper holds each long text once
 _MAX_READ_BYTES = 6 * 2**20
 _TEXT_SHARE_BYTES = 3 * 2**19  # of one file among many, so that a record has the same steps of several ranks
@@ -72,6 +73,7 @@ class Follower:
         self._bad_rows = ThrottledLog(log)
         self._refreshed_at = 0.0
         self._sent_at = -HEARTBEAT_INTERVAL_S
+        self._record_rows = _ENVELOPE_ROWS if for_envelopes else _RECORD_ROWS
         self._record_text_bytes = MAX_ROW_BYTES
         self._discover()
         if not self.files:
@@ -228,12 +230,16 @@ class Follower:
         stride = 1 if self._selection.keep_all else _FILTERED_STRIDE
         share = max(250, _ROWS_AHEAD // max(1, len(backlog)))
         text_share = max(_TEXT_SHARE_BYTES, _MAX_READ_BYTES // max(1, len(backlog)))
-        rows, text_bytes = _RECORD_ROWS, self._record_text_bytes
+        rows, text_bytes = self._record_rows, self._record_text_bytes
         slowest_ns: float = float("inf")
         read: dict[OpenSource, Decoded] = {}
         for entry in backlog[: self._ledger.MAX_OPEN]:
             tail, before = entry.tail, entry.tail.rowid
-            if tail.watermark_ns > slowest_ns or rows < _RECORD_ROWS / 8 or text_bytes < self._record_text_bytes / 8:
+            if (
+                tail.watermark_ns > slowest_ns
+                or rows < self._record_rows / 8
+                or 8 * text_bytes < self._record_text_bytes
+            ):
                 break
             if not entry.is_interrupted:
                 allowance = Allowance(min(rows, share) * stride, min(text_bytes, text_share), not read, self._apart)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from spanjoin.processors.analysis.explain.lookup import printable
 from spanjoin.processors.analysis.log.playback import Playback
-from spanjoin.processors.analysis.summary.overview import FIGURES, Percentiles, replica_of, slowest
+from spanjoin.processors.analysis.summary.overview import FIGURES, Percentiles, grouped, replica_of, slowest
 from spanjoin.processors.metrics.catalog import RECORDS_REFUSED, SPANS, SPANS_REFUSED
 from spanjoin.processors.model.finished import FinishedRequest
 from spanjoin.streams.replay.sinks import Sink
@@ -13,6 +13,7 @@ from spanjoin.streams.report.wording import ENDED_NOTE, duration, no_token
 
 _SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _REPLICAS = 10
+_BATCH = 1000
 
 
 def tally(title: str, counts: Counter[str]) -> str:
@@ -31,12 +32,21 @@ class Summary(Sink):
     def __init__(self) -> None:
         self._by_replica: dict[tuple[str, ...], Percentiles] = defaultdict(Percentiles)
         self._fates: list[str] = []
+        self._pending: list[FinishedRequest] = []
 
     def request(self, request: FinishedRequest) -> None:
-        self._by_replica[replica_of(request)].extend([request])
+        self._pending.append(request)
+        if len(self._pending) >= _BATCH:
+            self._count()
 
     def close(self, playback: Playback) -> None:
+        self._count()
         self._fates = list(fates(playback))
+
+    def _count(self) -> None:
+        for replica, own in grouped(self._pending, replica_of).items():
+            self._by_replica[replica].extend(own)
+        self._pending = []
 
     def lines(self) -> Iterator[str]:
         totals = Percentiles.merged(self._by_replica.values())

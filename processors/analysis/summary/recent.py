@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from heapq import nlargest
 from operator import attrgetter
 
-from spanjoin.processors.analysis.summary.overview import Bins, Percentiles, grouped
+from spanjoin.processors.analysis.summary.overview import Bins, Percentiles, grouped, values
 from spanjoin.processors.analysis.summary.quantiles import Quantiles
 from spanjoin.processors.model.finished import FinishedRequest
 from spanjoin.processors.model.spans import MILLISECOND, SECOND
@@ -27,7 +26,7 @@ class Waits:
 
     def extend(self, requests: list[FinishedRequest]) -> None:
         self.quantiles.extend(filter(None, map(wait_ms, requests)))
-        self.no_token += sum(request.no_token_ms is not None for request in requests)
+        self.no_token += len(values(requests, "no_token_ms"))
 
     def update(self, other: "Waits") -> None:
         self.quantiles.update(other.quantiles)
@@ -47,7 +46,8 @@ class _Slot:
         for replica, own in grouped(requests, attrgetter("engine_host", "replica")).items():
             self.replicas[replica].extend(own)
         self.slowest = _slowest(self.slowest + requests)
-        self.longest = nlargest(_LONGEST_PROMPTS, self.longest + requests, key=lambda own: own.prompt_tokens or 0)
+        by_prompt = sorted(self.longest + requests, key=lambda own: own.prompt_tokens or 0, reverse=True)
+        self.longest = by_prompt[:_LONGEST_PROMPTS]
 
     def own_copy(self) -> "_Slot":
         if not self.is_shared:
@@ -128,4 +128,4 @@ def _numbers(bins: Bins) -> range:
 
 
 def _slowest(requests: Iterable[FinishedRequest]) -> list[FinishedRequest]:
-    return [request for request in nlargest(SLOWEST, requests, key=wait_ms) if wait_ms(request)]
+    return [request for request in sorted(requests, key=wait_ms, reverse=True)[:SLOWEST] if wait_ms(request)]
