@@ -14,7 +14,6 @@ from spanjoin.processors.metrics.aggregates import Buckets, Tally, Totals
 from spanjoin.processors.metrics.catalog import OVERFLOW, RECORDS_REFUSED
 from spanjoin.processors.model.finished import Output, Refusal
 from spanjoin.processors.model.keys import MOVED_TO, split_key
-from spanjoin.processors.model.leg import Filing, Leg, Origin
 from spanjoin.processors.model.rules import MAX_NAME_LENGTH, MAX_SOURCES, Rules
 from spanjoin.processors.model.spans import MILLISECOND, OTLP_TABLE, Chunk, Record, Span
 from spanjoin.processors.model.state import State
@@ -47,10 +46,11 @@ class Service:
     ) -> None:
         self.name, self.group = split_key(key)
         self.state, self.rules = state, rules
-        self._context = Context(self.name, rules, buckets, observers, self._admit)
+        self._context = Context(self.name, rules, buckets, observers)
         self.tally = Tally(state.own_totals, buckets)
         self._tallies: dict[str, Tally] = {}
         self.assembly = Assembly(state.assembly, self._context)
+        self._context.admit = self.assembly.admit
         self._traces = Assembler(state.traces, rules)
         hosts = {host: self._host_from(host, host_state) for host, host_state in state.hosts.items()}
         legs = [leg for request in self.assembly.requests.values() for leg in request.legs if not leg.closed_ns]
@@ -59,9 +59,6 @@ class Service:
         self._roster = Roster(hosts.values(), state.clock_ms)
         self.hosts = self._roster.hosts
         self._context.touched.clear()
-
-    def _admit(self, origin: Origin, filing: Filing, first_seen_ns: int, last_seen_ns: int) -> Leg | None:
-        return self.assembly.admit(origin, filing, first_seen_ns, last_seen_ns)
 
     def add(self, record: Record) -> Output:
         output = self._context.output = Output()

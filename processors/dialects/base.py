@@ -11,7 +11,7 @@ from spanjoin.processors.legs import facts, limits
 from spanjoin.processors.legs.facts import MAX_TOKENS
 from spanjoin.processors.legs.identity import HOST_SCOPE, involve
 from spanjoin.processors.legs.milestones import SHORT_WAIT_NS, OpenLegs
-from spanjoin.processors.legs.replicas import Replica
+from spanjoin.processors.legs.replicas import Replica, Threads
 from spanjoin.processors.metrics.catalog import OVERFLOW, QUEUES, SPANS_REFUSED, UNMEASURED
 from spanjoin.processors.model import rows
 from spanjoin.processors.model.engine import Draft
@@ -30,6 +30,7 @@ STEPS_IN_FLIGHT = 4
 QUIET_NS = 250 * MILLISECOND
 """An engine that has work and writes nothing for this long may have had its profiling off."""
 NEEDS_ARRIVAL = {"httpReq": "every request: without its arrival it is partial"}
+_OTHER_THREADS = None
 _CONTEST_NS = 5 * SECOND
 _ONLY_MEMBERS = frozenset((BatchMember,))
 _mindie_tokens, _vllm_tokens = attrgetter("mindie_tokens"), attrgetter("num_scheduled_tokens")
@@ -57,9 +58,8 @@ class Dialect:
         self.scope = milestones.scope(self.scope_number)
         self.open = self.scope.open
         self.handlers = self.events()
-        self._threads: dict[int, Replica] = {}
-        self._other_threads: dict[int, Replica] = {}
-        """These two: what `scheduler` has answered, and what `replica` has for threads that are no scheduler."""
+        self._threads: Threads = {}
+        """What `scheduler` has answered by thread, and under `_OTHER_THREADS` what `replica` has."""
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
@@ -247,12 +247,13 @@ class Dialect:
     def rank(self, row: Row) -> str:
         """The data-parallel rank. A thread that has named one, counted from the process's own, is its scheduler."""
         ranks = self.traits.thread_ranks
-        if row.attrs.dp is not None and (row.tid in ranks or len(ranks) < MAX_RANKS):
-            rank = rank_label(row.attrs.dp, self.process.rank)
-            if ranks.get(row.tid) != rank:
-                ranks[row.tid] = rank
-                self.replicas.name(self.process, rank, row.end_ns)
-        return ranks.get(row.tid, self.process.rank)
+        if row.attrs.dp is None or not (row.tid in ranks or len(ranks) < MAX_RANKS):
+            return ranks.get(row.tid, self.process.rank)
+        rank = rank_label(row.attrs.dp, self.process.rank)
+        if ranks.get(row.tid) != rank:
+            ranks[row.tid] = rank
+            self.replicas.name(self.process, rank, row.end_ns)
+        return rank
 
     def scheduler(self, row: Row) -> Replica:
         """The replica of a row that only a scheduler writes."""
@@ -272,9 +273,9 @@ class Dialect:
         ranks = self.traits.thread_ranks
         if not ranks or row.tid in ranks or row.attrs.dp is not None:
             return self.scheduler(row)
-        if (replica := self._other_threads.get(row.tid)) is None and len(named := set(ranks.values())) == 1:
+        if (replica := self._threads.get(_OTHER_THREADS)) is None and len(named := set(ranks.values())) == 1:
             replica = self.replicas.of(self.process, named.pop(), row.end_ns)
-            self.replicas.note_thread(self._other_threads, row.tid, replica)
+            self.replicas.note_thread(self._threads, _OTHER_THREADS, replica)
         return replica
 
     def prompts_among(self, kind: str, entries: list[BatchMember]) -> tuple[PromptChunk, ...]:
@@ -291,11 +292,11 @@ class Dialect:
         """Count a batch and report its step. Call it once the members' own milestones are in."""
         if not size:
             return
-        if self.milestones.late:
-            self.milestones.steps.count_late(self.scheduler(row), kind, size)
+        milestones, replica = self.milestones, self.scheduler(row)
+        if milestones.late:
+            milestones.steps.count_late(replica, kind, size)
         else:
-            step = Draft(row.start_ns or row.end_ns, size, tokens, None, prompts)
-            self.milestones.steps.began(self.scheduler(row), kind, step)
+            milestones.steps.began(replica, kind, Draft(row.start_ns or row.end_ns, size, tokens, None, prompts))
 
     def note_queue(self, row: Row) -> None:
         attrs = row.attrs

@@ -16,7 +16,7 @@ class Context:
     rules: Rules
     buckets: Buckets
     observers: tuple[Observer, ...]
-    admit: Callable[[Origin, Filing, int, int], Leg | None]
+    admit: Callable[[Origin, Filing, int, int], Leg | None] = field(init=False)
     """Makes a leg, first and last seen at these times, and its request, unless the service holds too many."""
     touched: set[int] = field(default_factory=set)
     """The requests to look at again when the current record has been applied."""

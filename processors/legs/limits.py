@@ -13,6 +13,7 @@ from spanjoin.processors.model.leg import Leg
 from spanjoin.processors.model.log import Limit
 from spanjoin.processors.model.spans import MILLISECOND
 
+_BATCH_SIZE = Limit.BATCH_SIZE
 _FULL = 0.9
 _TIGHT = 0.5
 """Schedulers keep blocks in reserve and readings lag, so from here on the cache is blamed if nothing else can be."""
@@ -44,7 +45,7 @@ def evident_limit(capacity: Capacity, plan: Draft, requests: int) -> Limit | Non
     """The limit that a plan met, if its totals alone show that. `requests` are those that hold a place in the batch."""
     limits = capacity.limits
     if 0 < limits.batch_size <= requests:
-        return Limit.BATCH_SIZE
+        return _BATCH_SIZE
     return Limit.TOKEN_BUDGET if 0 < limits.token_budget <= (plan.tokens or 0) else None
 
 

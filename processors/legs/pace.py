@@ -20,7 +20,7 @@ _STREAK = 3
 """So many in a row show a change, which must be followed before the batches have grown beyond the familiar."""
 _OUTLIER = 3
 """No step counts for more than this many times what is expected now, as one may have compiled a kernel or hung."""
-_MEMORY_NS, _SLOW_MEMORY_NS, _FAST_MEMORY_STEPS = 3600 * SECOND, 12 * 3600 * SECOND, 64
+_MEMORY_NS, _SLOW_MEMORY_NS, _FAST_MEMORY_STEPS = 3600.0 * SECOND, 12 * 3600.0 * SECOND, 64
 _MAX_KINDS = 512
 
 
@@ -35,18 +35,18 @@ def usual_ns(pace: Pace, step: Draft, duration_ns: int) -> int:
     if (count := pace.steps.get(kind)) is None:
         _suspect(pace, step, duration_ns)
         return _meet(pace, kind, round(duration_ns / _drag(pace)))
-    usual = pace.usual_ns[kind]
-    ratio, slowdown = duration_ns / usual, pace.slowdown
-    if _FAST * slowdown <= ratio <= _SLOW * slowdown:  # `_follow`, for nearly every step
-        pace.slowdown, pace.streak = slowdown + (ratio - slowdown) * _WEIGHT, 0
+    usual, slowdown = pace.usual_ns[kind], pace.slowdown
+    ratio = duration_ns / usual
+    if _FAST * slowdown <= ratio <= _SLOW * slowdown and not pace.streak:  # `_follow`, for nearly every step
+        pace.slowdown = slowdown = slowdown + (ratio - slowdown) * _WEIGHT
     else:
-        ratio = _follow(pace, ratio)
-    if pace.slowdown > _SLOW or pace.streak > 1:
+        ratio, slowdown = _follow(pace, ratio), pace.slowdown
+    if slowdown > _SLOW or pace.streak > 1:
         weight = usual / _SLOW_MEMORY_NS
     else:
         pace.steps[kind] = count + 1
-        weight = 1 / count + (usual / _MEMORY_NS if pace.slowdown > _FAST else 1 / _FAST_MEMORY_STEPS)
-    pace.usual_ns[kind] = usual + usual * (ratio - 1) * (weight if weight < 0.5 else 0.5)
+        weight = 1 / count + (usual / _MEMORY_NS if slowdown > _FAST else 1 / _FAST_MEMORY_STEPS)
+    pace.usual_ns[kind] = usual + usual * (ratio - 1.0) * (weight if weight < 0.5 else 0.5)
     return round(usual)
 
 

@@ -32,13 +32,16 @@ class Queues:
 
     def running(self, queue: Queue) -> list[Leg]:
         """The legs that it has admitted and that are still open, though they may be over."""
-        return [self._legs[serial] for serial in queue.running]
+        return list(map(self._legs.__getitem__, queue.running))
 
     def head(self, queue: Queue, at_ns: int) -> Leg | None:
         """The leg that has waited longest, of those that a plan at this time passed over."""
         for serial in queue.held:
             return self._legs[serial]
-        return next((self._legs[serial] for serial, since_ns in queue.fresh.items() if since_ns <= at_ns), None)
+        for serial, since_ns in queue.fresh.items():
+            if since_ns <= at_ns:
+                return self._legs[serial]
+        return None
 
     def enter(self, leg: Leg, at_ns: int) -> None:
         if not (leg.admitted or leg.outcome or leg.closed_ns):
@@ -80,7 +83,8 @@ class Queues:
             return
         leg.timers.booked_ns, pull = at_ns, leg.transfer
         if since_ns < at_ns and pull.pull_end_ns:
-            start_ns, end_ns = (min(max(own, since_ns), at_ns) for own in (pull.pull_start_ns, pull.pull_end_ns))
+            start_ns = min(max(pull.pull_start_ns, since_ns), at_ns)
+            end_ns = min(max(pull.pull_end_ns, since_ns), at_ns)
             limit = Limit.STEP if limit is Limit.KV_TRANSFER else limit
             self._book(queue, limit, start_ns - since_ns)
             self._book(queue, Limit.KV_TRANSFER, end_ns - start_ns)
@@ -115,10 +119,11 @@ class Queues:
         self._book_held(queue, at_ns)
         if queue.fresh:
             self._book_fresh(queue, at_ns)
-            for serial in [serial for serial, since_ns in queue.fresh.items() if since_ns == at_ns]:
-                del queue.fresh[serial]
-                queue.held[serial] = None
-                self._book(queue, limit, queue.booked_ns - at_ns)
+            for serial, since_ns in list(queue.fresh.items()):
+                if since_ns == at_ns:
+                    del queue.fresh[serial]
+                    queue.held[serial] = None
+                    self._book(queue, limit, queue.booked_ns - at_ns)
         queue.limit, queue.transfers = limit, transfers
 
     def keep_up(self, until_ns: int) -> None:

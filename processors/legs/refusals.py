@@ -46,8 +46,9 @@ class Refusals:
         if leg.arrived_ns > front.queued.get(number, 0):
             front.queued[number] = leg.arrived_ns
         waiting = self._unqueued.get(leg.origin.pid)
-        if not waiting or front.has_unseen_engine:
-            return []
+        return self._overtaken(waiting, front, number) if waiting and not front.has_unseen_engine else []
+
+    def _overtaken(self, waiting: dict[int, Leg], front: Front, number: int) -> list[Leg]:
         held = self._replicas.held
         passed_ns = min([at_ns for own, at_ns in front.queued.items() if own == number or own in held])
         passed = sorted([own for own in waiting.values() if own.arrived_ns < passed_ns], key=_serial_of)

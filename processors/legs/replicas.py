@@ -42,6 +42,9 @@ class Replica(State, eq=False):
     passes: Passes = field(default_factory=Passes)
 
 
+Threads = dict[int | None, Replica]
+
+
 class Replicas:
     """A replica's label is its rank if no other has that, or else the lowest number that is free.
 
@@ -55,7 +58,7 @@ class Replicas:
         self.held, self._host, self._processes, self._context = held, host, processes, context
         self._by_key = {(replica.lineage, replica.thread_rank): replica for replica in held.values()}
         self._loads: defaultdict[int, int] = defaultdict(int)
-        self._threads: list[dict[int, Replica]] = []
+        self._threads: list[Threads] = []
 
     def known(self, process: Process, thread_rank: str | None) -> Replica | None:
         return self._by_key.get((process.lineage, thread_rank))
@@ -69,7 +72,7 @@ class Replicas:
             self.forget_threads()
         return replica
 
-    def note_thread(self, threads: dict[int, Replica], tid: int, replica: Replica) -> None:
+    def note_thread(self, threads: Threads, tid: int | None, replica: Replica) -> None:
         """Enter an answer of `of` in a dialect's table. The table is emptied as soon as any answer may change."""
         if not threads:
             self._threads.append(threads)

@@ -105,7 +105,7 @@ class Steps:
         """It came out of the last step before it with the leg's prompt. With n>1, that may be another sequence's."""
         replica = self._replicas.held.get(leg.origin.place.number)
         for draft in reversed(replica.drafts) if replica and not leg.sizes.forked else ():
-            if draft.start_ns < leg.token_ns:
+            if draft.prompts and draft.start_ns < leg.token_ns:
                 for chunk in draft.prompts:
                     if chunk.leg == leg.serial:
                         draft.token_ns = earliest(draft.token_ns, leg.token_ns)
@@ -142,7 +142,7 @@ class Steps:
         if draft.is_stated:
             end_ns = draft.end_ns
         elif draft.token_ns:
-            end_ns = min(draft.token_ns, drafts[1].start_ns) if len(drafts) > 1 else draft.token_ns
+            end_ns = earliest(draft.token_ns, drafts[1].start_ns if len(drafts) > 1 else 0)
         elif draft.end_ns:
             end_ns = min(draft.end_ns, drafts[0].start_ns) if drafts else draft.end_ns
         else:

@@ -31,6 +31,7 @@ _SUSPECT = [
     (b"g", b'"messages'),
     (b"s", b"_ids"),
 ]
+_SAMPLE = 64
 _REMEMBERED_BYTES = 6 * 2**20
 _ENTRY_BYTES = 200
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -49,6 +50,8 @@ def joined_if_clean(texts: Sequence[bytes]) -> bytes | None:
     if len(texts) > 1 and texts[0] == texts[-1] and texts.count(texts[0]) == len(texts):
         # Over half of a MindIE's rows have the same few attributes as all others of their name.
         return joined_if_clean(texts[:1]) and b"[%b%b]" % (texts[0], (b"," + texts[0]) * (len(texts) - 1))
+    if len(texts) > _SAMPLE and 2 * len(set(texts[:_SAMPLE])) < _SAMPLE:  # and most others repeat a few
+        return joined_if_clean(list(set(texts))) and b"[%b]" % b",".join(texts)
     lines, count = b"\n".join(texts), len(texts)
     if len(lines) > MAX_ROW_BYTES and max(map(len, texts)) > MAX_ROW_BYTES:
         return None

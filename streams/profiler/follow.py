@@ -29,7 +29,7 @@ _LONGEST_INTERVAL_S = 0.5
 
 HEARTBEAT_INTERVAL_S = 1.0
 _RECORD_ROWS = 6000  # more at once no longer fit in the processor's cache
-_ENVELOPE_ROWS = 24_000  # but a worker pays for each record as for a thousand rows
+_ENVELOPE_ROWS = 16_000  # but a worker pays for each record as for a thousand rows
 _MAX_RECORD_TEXT_BYTES = 24 * 2**20  # when spelt out; a shipper holds each long text once
 _MAX_READ_BYTES = 6 * 2**20
 _TEXT_SHARE_BYTES = 3 * 2**19  # of one file among many, so that a record has the same steps of several ranks
