@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from spanjoin.processors.model.rows import TIE_BREAK, UNPARSABLE, Attrs, Id, Row, bodies, pick
+from spanjoin.processors.model.rows import TIE_BREAK, UNPARSABLE, Attrs, Id, Row, bodies, end_of, pick
 from spanjoin.processors.model.spans import MAX_TIME_NS, Group
 
 _Parsed = TypeVar("_Parsed")
@@ -82,8 +82,6 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
     A fold spans at most `max_span_ns`, as the request looks silent meanwhile. Returns None if any row is out of the
     ordinary.
     """
-    if max(group.ends_ns) > MAX_TIME_NS:
-        return None
     by_text: defaultdict[bytes, list[int]] = defaultdict(list)
     for text, end_ns in zip(bodies(group), group.ends_ns, strict=True):
         by_text[text].append(end_ns)
@@ -110,4 +108,5 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
     for rid, ends in final.items():
         for end_ns in ends:
             rows.append(Row(end_ns, tie_break, process, name, domain, end_ns, 0, Attrs(rid, end_flag=1)))
-    return rows if min([row.end_ns for row in rows]) > 0 else None
+    kept_ns = sorted(map(end_of, rows))  # all others lie between two of these
+    return rows if kept_ns[0] > 0 and kept_ns[-1] <= MAX_TIME_NS else None

@@ -32,11 +32,10 @@ class Ranks:
 
     def _replica_of(self, rank: Process) -> Replica | None:
         """Its parent's scheduler or, as in SGLang, its siblings'. None where that leaves a choice."""
-        found = [own for own in self._replicas.held.values() if self._replicas.is_followed(own)]
+        found = list(filter(self._replicas.is_followed, self._replicas.held.values()))
         if parent := rank.meta.get("ppid"):
             parents = [own for own in found if str(own.place.pid) == parent]
-            siblings = (own for own in found if self._processes[own.process].meta.get("ppid") == parent)
-            found = parents or list(siblings)
+            found = parents or [own for own in found if self._processes[own.process].meta.get("ppid") == parent]
             if len(found) > 1:
                 found = [own for own in found if rank.rank and own.rank == rank.rank]
         return found[0] if len(found) == 1 else None
@@ -44,11 +43,11 @@ class Ranks:
     def _judge(self, replica: Replica, passes: Passes) -> None:
         if len(passes.spans_ns) < 2:
             return
-        *others_ns, (last_ns, pid) = sorted((start_ns, pid) for pid, (start_ns, _) in passes.spans_ns.items())
-        ends_ns = [end_ns for _, end_ns in passes.spans_ns.values()]
-        first_ns, end_ns = others_ns[0][0], max(ends_ns)
+        starts_ns, ends_ns = zip(*passes.spans_ns.values(), strict=True)
+        *others_ns, (last_ns, pid) = sorted(zip(starts_ns, passes.spans_ns, strict=True))
+        first_ns, first_end_ns, end_ns = others_ns[0][0], min(ends_ns), max(ends_ns)
         # Otherwise they did not meet: they are in different passes, or are the stages of a pipeline.
-        if last_ns < min(ends_ns) and 4 * (end_ns - min(ends_ns)) <= end_ns - first_ns:
+        if last_ns < first_end_ns and 4 * (end_ns - first_end_ns) <= end_ns - first_ns:
             lag_ns = last_ns - median_low(others_ns)[0]
             passes.last, passes.judged_ns = [*passes.last[1 - _KEPT :], (pid, lag_ns)], end_ns
             for observer in self._observers:

@@ -6,9 +6,10 @@ Faust's `send` costs more for each request than joining all of its spans does, s
 import asyncio
 import logging
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import msgspec
 
@@ -52,7 +53,7 @@ class Outbox:
         """Queue what a record of the spans topic's `partition` has brought about."""
         records = [(item.key, msgspec.json.encode(item)) for item in items]
         self._queues[topic, partition].records += records
-        self._waiting_bytes += sum(map(_size, records))
+        self._waiting_bytes += _size(records)
         self._chores.start(("publish", topic, partition), partial(self._publish, topic, partition))
 
     async def flush(self, partition: int) -> None:
@@ -77,7 +78,7 @@ class Outbox:
             if len(batch := _next_batch(queue)) == len(queue.records):
                 await asyncio.sleep(_LINGER_S)
                 batch = _next_batch(queue)
-            size = sum(map(_size, batch))
+            size = _size(batch)
             try:
                 count = len(self._brokers.layout.leaders(topic)) or 1
                 await Log(self._brokers, topic, partition % count).append(batch, _HEADERS)
@@ -103,14 +104,14 @@ class Outbox:
         self._warnings.warning(topic, "cannot write to %s just now, and will try again: %s", topic, error)
 
 
-def _size(record: tuple[bytes, bytes]) -> int:
-    return len(record[0]) + len(record[1])
+def _size(records: Iterable[tuple[bytes, bytes]]) -> int:
+    return sum(map(len, chain.from_iterable(records)))
 
 
 def _next_batch(queue: _Queue) -> list[tuple[bytes, bytes]]:
     batch, room = list[tuple[bytes, bytes]](), queue.batch_bytes
     for record in queue.records:
-        room -= _size(record)
+        room -= len(record[0]) + len(record[1])
         if room < 0 and batch:
             break
         batch.append(record)
