@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import cast
 
-from faust.types import EventT, Message, StreamT
+from aiokafka import ConsumerRecord
+from faust.types import EventT, StreamT
 
 from spanjoin.processors.model.rules import Rules
 from spanjoin.streams.common.errors import ThrottledLog
@@ -18,6 +20,7 @@ from spanjoin.streams.kafka.brokers import Brokers
 from spanjoin.streams.kafka.cluster import Cluster
 from spanjoin.streams.kafka.topics import warn_of_create_time
 from spanjoin.streams.worker.app import create_app, raw_topic
+from spanjoin.streams.worker.batches import Batch
 from spanjoin.streams.worker.checkpoints import SnapshotStore
 from spanjoin.streams.worker.chores import Chores
 from spanjoin.streams.worker.contact import Contact
@@ -115,9 +118,10 @@ class Agent:
     async def _join_all(self, stream: StreamT[bytes]) -> None:
         # This never waits for anything but the next record, so Faust's queue, which counts no bytes, stays empty.
         async for event in stream.events():
-            self._join(event.message)
+            for message in cast(Batch, event.message).records:
+                self._join(message)
 
-    def _join(self, message: Message) -> None:
+    def _join(self, message: ConsumerRecord) -> None:
         partition = self._status.partitions.get(message.partition)
         if not partition or not self._status.settled or message.offset < partition.next_offset:
             return
@@ -126,7 +130,7 @@ class Agent:
             return
         if message.timestamp_type == _CREATE_TIME:
             warn_of_create_time(message.topic)
-        record = records.decode(message.key, message.value, round(message.timestamp * 1000), whole=False)
+        record = records.decode(message.key, message.value, message.timestamp, whole=False)
         output = partition.add(record)
         if output.finished:
             self._outbox.put(self._setup.cluster.requests_topic, partition.number, output.finished)

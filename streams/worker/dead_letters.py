@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from faust.types import Message
+from aiokafka import ConsumerRecord
 from msgspec import Struct
 
 from spanjoin.processors.model.finished import Refusal
@@ -32,7 +32,7 @@ class DeadLetter(Struct):
         return f"{self.partition}/{self.offset}/{self.reason}".encode()
 
 
-def dead_letters(message: Message, record: Record, refusals: list[Refusal]) -> list[DeadLetter]:
+def dead_letters(message: ConsumerRecord, record: Record, refusals: list[Refusal]) -> list[DeadLetter]:
     details: defaultdict[str, list[str]] = defaultdict(list)
     for fault in record.faults:
         details[fault.reason].append(fault.detail)

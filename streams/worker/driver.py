@@ -1,4 +1,4 @@
-"""Faust's Kafka driver, kept away from brokers that are frozen or behind the times, and made to tell of heartbeats.
+"""Faust's Kafka driver, kept away from frozen or outdated brokers, telling of heartbeats, and delivering in batches.
 
 Neither Faust nor aiokafka has a setting or a hook for these, so this module alone reaches into them. The versions of
 both are held in narrow ranges.
@@ -18,13 +18,14 @@ from aiokafka.client import ConnectionGroup
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.group import HeartbeatRequest, SyncGroupRequest
 from faust.transport.drivers import aiokafka as driver
-from faust.types import TP
+from faust.types import TP, ConsumerMessage
 
 from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.kafka.brokers import Brokers
 from spanjoin.streams.kafka.cluster import BrokerUnavailableError
 from spanjoin.streams.kafka.link import warn_of_quota
 from spanjoin.streams.kafka.log import END, START, THROTTLED_FETCH_BYTES, Log
+from spanjoin.streams.worker.batches import Batch, batched
 from spanjoin.streams.worker.fence import Fence
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,7 @@ class Changelog:
             return None
 
 
-def install(app: faust.App, steering: Steering, changelog: Changelog) -> None:
+def install(app: faust.App, spans_topic: str, steering: Steering, changelog: Changelog) -> None:
     class Thread(driver.AIOKafkaConsumerThread):
         logger = _faust_log
 
@@ -166,6 +167,15 @@ def install(app: faust.App, steering: Steering, changelog: Changelog) -> None:
 
         def _new_consumer_thread(self) -> Thread:
             return Thread(self, loop=self.loop, beacon=self.beacon)
+
+        async def _getmany(self, active_partitions: set[TP] | None, timeout: float) -> dict[TP, list[Any]]:
+            fetched = await super()._getmany(active_partitions, timeout)
+            return {tp: batched(records) if tp.topic == spans_topic else records for tp, records in fetched.items()}
+
+        def _to_message(self, tp: TP, record: Any) -> ConsumerMessage:
+            if tp.topic == spans_topic:
+                return Batch(tp, record, app.consumer_generation_id)
+            return super()._to_message(tp, record)
 
         async def highwaters(self, *partitions: TP) -> Mapping[TP, int]:
             return await changelog.ends(partitions)

@@ -40,7 +40,7 @@ class Ownership:
         self._app, self._brokers, self._rules, self._status = app, brokers, rules, status
         self._outbox, self._chores, self._topic = outbox, chores, brokers.cluster.spans_topic
         self._steering, self._changelog = Steering(brokers, status.fence), Changelog(app, brokers)
-        install(app, self._steering, self._changelog)
+        install(app, self._topic, self._steering, self._changelog)
         self._assigned: list[int] | None = None
         self._warnings = ThrottledLog(log, burst=1)
 
