@@ -1,6 +1,5 @@
 """`spanjoin compare`."""
 
-import gc
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from spanjoin.processors.analysis.compare.comparison import MOST_TOLERANCE, TOLE
 from spanjoin.processors.analysis.compare.side import Side
 from spanjoin.processors.model.rules import Rules
 from spanjoin.processors.model.window import Window
+from spanjoin.streams.common.allocation import expect_many_rows
 from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.common.options import Decorator, moment, option, rules_options, together
 from spanjoin.streams.common.timezones import Zone, timezone_option
@@ -82,7 +82,7 @@ def compare(
     names = a, a if b is None else b
     if names[0] == names[1] and is_pipe(a):
         raise UserError("a pipe can be read only once; save it to a file first")
-    gc.set_threshold(100_000)
+    expect_many_rows()
     sources = [open_source(name, own, service, cluster) for name, own in zip(names, windows, strict=True)]
     before, after = (_side(letter, source, rules) for letter, source in zip("AB", sources, strict=True))
     found = comparison.compare(before, after, rules, tolerance)

@@ -1,6 +1,5 @@
 """`spanjoin ship`"""
 
-import gc
 import logging
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +8,7 @@ import click
 
 from spanjoin.processors.metrics.catalog import Sample
 from spanjoin.streams.common.address import Address
+from spanjoin.streams.common.allocation import expect_many_rows
 from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.common.options import group_name, listen_option, moment, option, service_option, size
 from spanjoin.streams.common.shutdown import stop_event
@@ -117,8 +117,7 @@ def ship(
             log.info("serving http://%s/metrics", stack.enter_context(serve(listen, _together(parts))))
         if not once:
             log.info("shipping %s to %s as the service '%s'", directory or "OTLP", cluster.spans_topic, service)
-        # Rows come by the thousand and form no cycles, so at its default pace the collector searches in vain.
-        gc.set_threshold(50_000)
+        expect_many_rows()
         if shipper:
             shipper.run()
         else:

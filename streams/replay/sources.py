@@ -1,7 +1,6 @@
 """Any SOURCE as input for the join: profiler files, OTLP exports, a capture, JSON spans, an archive, or a topic."""
 
 import functools
-import gc
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -19,6 +18,7 @@ from spanjoin.processors.model.rules import Rules
 from spanjoin.processors.model.spans import MAX_TIME_NS, MILLISECOND, SECOND, Fault, Record
 from spanjoin.processors.model.window import ALL_TIME, Window, extent
 from spanjoin.processors.ordering.clock import ReadProgress
+from spanjoin.streams.common.allocation import expect_many_rows
 from spanjoin.streams.common.errors import UserError, closest
 from spanjoin.streams.common.options import Command, Decorator, moment, option, service_name, together
 from spanjoin.streams.common.progress import OnProgress, progress_bar
@@ -306,8 +306,7 @@ def source_options(*, creates_topics: bool = False) -> Decorator:
         @kafka_options(broker="absent", creates_topics=creates_topics)
         @functools.wraps(command)
         def with_source(source: str, window: Window, service: str | None, cluster: Cluster, **given: Any) -> Any:
-            # Rows come by the ten thousand and form no cycles, so at its default pace the collector searches in vain.
-            gc.set_threshold(100_000)
+            expect_many_rows()
             return command(source=open_source(source, window, service, cluster), cluster=cluster, **given)
 
         return with_source

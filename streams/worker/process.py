@@ -15,6 +15,7 @@ import threading
 from aiokafka import errors as kafka_errors
 
 from spanjoin.streams.common.address import Address
+from spanjoin.streams.common.allocation import expect_many_rows
 from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.common.shutdown import stop_event
 from spanjoin.streams.kafka.connect import wait_for_broker
@@ -66,9 +67,8 @@ def _prepare(setup: Setup) -> None:
     # These log tracebacks for every passing failure. What matters of them is reported in one line.
     for name in ("faust", "mode", "aiokafka", "asyncio"):
         logging.getLogger(name).setLevel(logging.INFO if log.isEnabledFor(logging.DEBUG) else logging.CRITICAL)
-    # The join makes many small objects and no cycles, so frequent collections only cost time.
     gc.freeze()
-    gc.set_threshold(50_000)
+    expect_many_rows()
 
 
 class _AgentThread:
