@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from msgspec.structs import replace
 
 from spanjoin.processors.dialects.condense import fold_responses, last_readings
 from spanjoin.processors.model.spans import SECOND
@@ -6,12 +9,16 @@ from tests.support.engines import Mindie
 from tests.support.logs import Run, has, ns
 
 
-def group_of(file):
-    (group,) = file.chunk(0, len(file.lines), 0).groups
-    return group
+@pytest.fixture(params=[{"separators": (",", ":")}, {}, {"indent": 1}], ids=["compact", "spaced", "indented"])
+def group_of(request):
+    def spelt(file):
+        (group,) = file.chunk(0, len(file.lines), 0).groups
+        return replace(group, attrs=json.dumps(json.loads(group.attrs), **request.param).encode())
+
+    return spelt
 
 
-def test_each_queue_of_each_thread_keeps_its_first_and_last_reading():
+def test_each_queue_of_each_thread_keeps_its_first_and_last_reading(group_of):
     file = Run().file()
     rows = [(1, "running"), (1, "waiting"), (2, "waiting"), (1, "running"), *[(1, "waiting")] * 5]
     for at, (tid, queue) in enumerate(rows):
@@ -28,7 +35,7 @@ def test_each_queue_of_each_thread_keeps_its_first_and_last_reading():
         ((0, 10, 1001), [(0, 0, 0), (10, 0, 0), (1001, 0, 0)]),
     ],
 )
-def test_only_a_short_run_in_order_is_folded(times, rows):
+def test_only_a_short_run_in_order_is_folded(group_of, times, rows):
     server = Mindie(Run())
     for at in times:
         server.respond("r", at)
@@ -36,6 +43,42 @@ def test_only_a_short_run_in_order_is_folded(times, rows):
     assert [(row.end_ns, row.folded, row.folded_pause_ns) for row in found] == [
         (ns(a), n, p * 10**6) for a, n, p in rows
     ]
+
+
+@pytest.mark.parametrize(("rid", "more"), [("a},{b", {}), ("r", {"parts": [{"a": 1}, {"b": 2}]})])
+def test_what_looks_like_the_end_of_a_row_is_not_taken_for_one(group_of, rid, more):
+    file = Run().file()
+    for at in (0, 10, 30):
+        file("Engine/sendResponse", at, rid=rid, endFlag=0, **more)
+    assert [(row.attrs.rid, row.folded) for row in fold_responses(group_of(file), 1, SECOND)] == [(rid, 0), (rid, 1)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "rows"), [((1, 1, 2, 3), [(0, 0), (30, 2)]), ((1, 2, 1, 2), [(0, 0), (10, 0), (20, 0), (30, 0)])]
+)
+def test_rows_of_one_request_that_differ_in_another_attribute_make_at_most_one_fold(group_of, parts, rows):
+    file = Run().file()
+    for at, part in zip((0, 10, 20, 30), parts, strict=True):
+        file("Engine/sendResponse", at, rid="r", endFlag=0, part=part)
+    found = fold_responses(group_of(file), 1, SECOND)
+    assert sorted((row.end_ns, row.folded) for row in found) == [(ns(at), folded) for at, folded in rows]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"attrs": b'[{"rid":"r","endFlag":0,"a":[{},{}]}]'},
+        {"attrs": b'[{"rid":"r","endFlag":0}{"rid":"r","endFlag":0},{"rid":"r","endFlag":1}]'},
+        {"attrs": b'[{"rid":"r","endFlag":0},7]'},
+        {"ends_ns": [0, ns(1)]},
+        {"ends_ns": [ns(0), 2**63]},
+    ],
+)
+def test_a_group_with_a_bad_row_is_not_folded(group_of, damage):
+    server = Mindie(Run())
+    for at in (0, 1):
+        server.respond("r", at)
+    assert fold_responses(replace(group_of(server.file), **damage), 1, SECOND) is None
 
 
 def test_an_id_that_is_used_again_within_a_record_is_folded_apart():

@@ -175,6 +175,24 @@ def test_a_queue_has_one_series_whichever_thread_reports_it(run, meta, rank):
     ]
 
 
+def test_a_thread_that_takes_requests_speaks_for_no_rank_once_there_are_two(run, server):
+    for rank, at in ((0, 0), (1, 100)):
+        server.arrive(f"r{rank}", at)
+        server.admit(f"r{rank}", at + 10, dp=rank, tid=10 + rank)
+        server.file("Schedule/Enqueue", at + 20, rid=f"next{rank}", size=5 + rank, status="waiting", tid=2)
+    assert [(s.labels[2:], s.value) for s in run.until(1000).samples("llm_queue_depth")] == [(("0", "0", "waiting"), 1)]
+
+
+def test_steps_count_for_a_rank_as_soon_as_a_worker_has_named_it(run, server):
+    server.arrive("r")
+    server.step("r", 10, 0)
+    run.until(1000)
+    run.file("a", 2, ppid="1", dpRankId="3")
+    server.step("r", 1010, 0)
+    run.until(2000)
+    assert [run.value("llm_batch_size", dp_rank=rank, type="prefill") for rank in ("", "3")] == [1, 1]
+
+
 def test_an_arrival_that_is_written_after_the_queueing_is_still_the_arrival(run, server):
     server.file("Schedule/Enqueue", 3, rid="r", size=1, status="waiting")
     server.admit("r")

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import sqlite3
 from contextlib import closing
 
@@ -172,6 +173,13 @@ def test_the_fast_check_passes_only_what_cleaning_would_not_change(text):
     assert attributes.joined_if_clean([text]) is None or cleaned == [json.loads(text)]
 
 
+@pytest.mark.parametrize("odd", [b'{"prompt":"secret"}', b'{"rid":', b'{"rid":\n"r"}'])
+def test_the_fast_check_finds_one_odd_row_among_many_that_repeat(odd):
+    usual = [b'{"rid":"a"}', b'{"rid":"b"}'] * 100
+    assert attributes.joined_if_clean(usual) == b"[%b]" % b",".join(usual)
+    assert attributes.joined_if_clean([*usual, odd, *usual]) is None
+
+
 def test_a_record_stays_under_a_megabyte_when_its_rows_do_not_compress(tmp_path):
     for pid, size in enumerate((20, 3000, 300_000)):
         rows = [row(T0 + n, args=json.dumps({"a": os.urandom(size).hex()})) for n in range(1_500_000 // (size + 50))]
@@ -179,6 +187,13 @@ def test_a_record_stays_under_a_megabyte_when_its_rows_do_not_compress(tmp_path)
     lists = list(read_to_end(tmp_path))
     assert max(len(envelope.encode(chunks)) for chunks in lists) < 800_000
     assert sum(len(rows_of(chunks)) for chunks in lists) == 300 + 21_428 + 491 + 4
+
+
+def test_so_does_a_shippers_record_of_many_small_rows(tmp_path):
+    draw = random.Random(1)
+    texts = (json.dumps({"a": draw.randbytes(18).hex()}) for _ in range(40_000))
+    Writer(tmp_path, [row(T0 + n * 10**7 + draw.randrange(10**7), args=text) for n, text in enumerate(texts)])
+    assert 200_000 < max(map(len, shipped(tmp_path))) < 800_000
 
 
 def shipped(path):
