@@ -24,7 +24,7 @@ from spanjoin.streams.demo.tether import Tethered, free_ports
 from spanjoin.streams.kafka.connect import Cluster, connect
 from spanjoin.streams.kafka.topics import ensure_topics
 
-WARM_UP_RUNS = 4  # so many for the sake of Java's compiler
+WARM_UP_RUNS = 4
 _PATIENCE_S = 300
 
 

@@ -16,6 +16,7 @@ from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.demo.local_kafka import KAFKA_VERSION
 
 KAFKA_STREAMS = "Kafka Streams, logged store"
+_JAVA_WARM_UP_RUNS = 14  # after four, its compiler still has a third to gain
 _FAUST_SHARE = 1 / 40  # of the requests: the whole capture would take it minutes a run
 _SPANS = """
 SELECT end_time, json_object(
@@ -47,9 +48,11 @@ def _append(topic: Topic, key: str, values: list[bytes]) -> None:
     producer.flush()
 
 
-def _contest(bench: Bench, what: str, command: Sequence[object], share: float = 1) -> None:
+def _contest(
+    bench: Bench, what: str, command: Sequence[object], share: float = 1, warm_ups: int = WARM_UP_RUNS
+) -> None:
     values, answers = peer_input(bench.capture, share)
-    rounds, state_dir = WARM_UP_RUNS + bench.runs, bench.new_path()
+    rounds, state_dir = warm_ups + bench.runs, bench.new_path()
     state_dir.mkdir()
     with (
         bench.cluster() as cluster,
@@ -58,7 +61,7 @@ def _contest(bench: Bench, what: str, command: Sequence[object], share: float = 
         bench.running([*command, cluster.address, source.name, sink.name, state_dir]) as process,
     ):
         feeds = [partial(_append, source, f"run-{run}", values) for run in range(rounds)]
-        costs = [bench.digest(process, feed, sink, len(answers)) for feed in feeds][WARM_UP_RUNS:]
+        costs = [bench.digest(process, feed, sink, len(answers)) for feed in feeds][warm_ups:]
         check(what, (Answer(*json.loads(value)) for value in sink.values()), answers * rounds)
     bench.results.add_rates(what, len(values), costs)
     bench.results.add(f"{what}: peak memory", "MB", [costs[-1].peak_mb])
@@ -78,4 +81,5 @@ def kafka_streams(bench: Bench) -> None:
     bench.run(["mvn", "-q", "-B", "-f", project / "pom.xml", f"-Dkafka.version={KAFKA_VERSION}", *goals])
     # Of the collectors, the serial one takes the least CPU time, which is what is measured.
     java = ["java", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xmx512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-    _contest(bench, KAFKA_STREAMS, [*java, "-cp", f"{project}/target/classes:{project}/target/dependency/*", "Join"])
+    command = [*java, "-cp", f"{project}/target/classes:{project}/target/dependency/*", "Join"]
+    _contest(bench, KAFKA_STREAMS, command, warm_ups=_JAVA_WARM_UP_RUNS)

@@ -183,6 +183,14 @@ def test_a_thread_that_takes_requests_speaks_for_no_rank_once_there_are_two(run,
     assert [(s.labels[2:], s.value) for s in run.until(1000).samples("llm_queue_depth")] == [(("0", "0", "waiting"), 1)]
 
 
+def test_one_thread_may_schedule_for_several_ranks_by_turns(run, server):
+    for number, rank in enumerate((0, 1, 0, 1, 1)):
+        server.arrive(f"r{number}", 100 * number)
+        server.admit(f"r{number}", 100 * number + 10, dp=rank)
+    run.until(1000)
+    assert [run.value("llm_batch_size", dp_rank=rank, type="prefill") for rank in "01"] == [2, 3]
+
+
 def test_steps_count_for_a_rank_as_soon_as_a_worker_has_named_it(run, server):
     server.arrive("r")
     server.step("r", 10, 0)
