@@ -18,6 +18,7 @@ from spanjoin.processors.model.engine import Draft
 from spanjoin.processors.model.finished import Refusal
 from spanjoin.processors.model.leg import Filing, Leg, Origin, Pairing
 from spanjoin.processors.model.log import PromptChunk
+from spanjoin.processors.model.request import total
 from spanjoin.processors.model.rows import BatchMember, Id, Row
 from spanjoin.processors.model.rules import MAX_ID_LENGTH, MAX_RANKS
 from spanjoin.processors.model.spans import MILLISECOND, SECOND, BadRow, Group
@@ -278,6 +279,11 @@ class Dialect:
             self.replicas.note_thread(self._threads, _OTHER_THREADS, replica)
         return replica
 
+    def note_batch(self, row: Row, kind: str, entries: list[BatchMember]) -> None:
+        """Count a batch and report its step. Call it once the members' own milestones are in."""
+        tokens = facts.tokens(total([entry.tokens for entry in entries]))
+        self.note_step(row, kind, len(entries), self.prompts_among(kind, entries), tokens)
+
     def prompts_among(self, kind: str, entries: list[BatchMember]) -> tuple[PromptChunk, ...]:
         if kind == "decode":
             return ()
@@ -289,7 +295,7 @@ class Dialect:
         return tuple(prompts)
 
     def note_step(self, row: Row, kind: str, size: int, prompts: tuple[PromptChunk, ...], tokens: int | None) -> None:
-        """Count a batch and report its step. Call it once the members' own milestones are in."""
+        """As `note_batch`, for a dialect that knows better what each member does."""
         if not size:
             return
         milestones, replica = self.milestones, self.scheduler(row)

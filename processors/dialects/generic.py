@@ -131,13 +131,12 @@ class Generic(Dialect):
             leg.notes.admissions += 1
 
     def on_batch(self, row: Row) -> None:
-        entries, tokens = self.batch(row)
+        entries = self.entries(row)
         self.check_for_hole(row, entries)
         for entry in entries:
             if leg := self.open.get(entry.rid) or self.resolve(entry.rid, row, create=True):
                 self.listed(leg, entry, row)
-        kind = self.batch_kind(row, entries)
-        self.note_step(row, kind, len(entries), self.prompts_among(kind, entries), tokens)
+        self.note_batch(row, self.batch_kind(row, entries), entries)
 
     def check_for_hole(self, row: Row, entries: list[BatchMember]) -> None:
         """After a silence, a count of tokens that has run on shows that rows were lost, not that the engine stood."""
