@@ -205,9 +205,16 @@ class Host:
 
     def end(self) -> None:
         self._play_released(self.timeline.end(self.following))
-        self.milestones.settle(self.timeline.clock_ns, is_final=True)
+        self.milestones.settle(self._end_ns(), is_final=True)
         self.milestones.steps.flush()
         self.milestones.steps.post()
+
+    def _end_ns(self) -> int:
+        """Where the rows end. The clock is short of that if an older source was the last to close, as when resent."""
+        in_use = {number for leg in self.milestones.legs.values() for number in leg.filing.processes}
+        if all(self.processes[number].newest_ns <= self.timeline.clock_ns for number in in_use):
+            return self.timeline.clock_ns
+        return max(process.newest_ns for process in self.processes.values())
 
     def _play_released(self, released: list[Row]) -> None:
         timeline, milestones = self.timeline, self.milestones
@@ -216,7 +223,7 @@ class Host:
         self._show_superseded()
         milestones.fire_timers(timeline.clock_ns, timeline.proven_ns)
         if timeline.ended:
-            milestones.settle(timeline.clock_ns, is_final=False)
+            milestones.settle(self._end_ns(), is_final=False)
             for row in timeline.held:
                 if row.tie_break >= 0:
                     self._refuse(f"{row.name} at {row.end_ns}", "far_future")

@@ -391,3 +391,16 @@ def test_changed_buckets_reset_only_their_histogram(run, server):
     run.join = Join(replace(run.rules, buckets={TTFT: (0.1, 1.0)}), run.join.state)
     assert run.samples(TTFT)[0].value.counts == [0, 0, 0]
     assert run.value("llm_queue_wait_seconds") == run.value("llm_requests_started_total") == 1
+
+
+@pytest.mark.parametrize("is_sent_again", [False, True])
+def test_an_older_file_that_is_sent_again_does_not_shorten_how_long_an_open_request_was_watched(is_sent_again):
+    run = Run()
+    older, newer = Mindie(run, pid=1), Mindie(run, pid=2)
+    older.serve("done")
+    newer.arrive("waiting", 20_000)
+    newer.file("Schedule/Queue", 20_500, size=1, status="waiting")
+    run.read(21_000, state=SourceState.CLOSED)
+    for state in (SourceState.LIVE, SourceState.CLOSED) * is_sent_again:
+        run.add([older.file.chunk(0, len(older.file.lines), ns(1000), state)])
+    has(run.finish()[-1], request_id="waiting", outcome="open", no_token_ms=500)
