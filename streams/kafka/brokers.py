@@ -5,6 +5,7 @@ Here all brokers are asked at once, and a request waits only while its broker an
 """
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -58,6 +59,23 @@ class Brokers:
 
     async def ask(self, address: str, request: Any) -> Any:
         return await self._link(address, "requests").ask(request, _ANSWER_WITHIN_S)
+
+    async def ask_controller(self, request: Any) -> list[Any]:
+        """One answer or more to a `request` that is safe to repeat.
+
+        A broker that passes it on to a lost controller is stuck for 30 s from then, although another was elected. So
+        after one has failed all are asked at once: in turn, their waits would add up to more than `persist` allows.
+        """
+        layout = self.layout
+        informed = layout.informed()
+        named = layout.brokers.get(layout.reports[random.choice(informed)].controller, "")
+        try:
+            return [await self.ask(named if named in layout.reports else informed[0], request)]
+        except BrokerUnavailableError:
+            outcomes = await asyncio.gather(*(self.ask(each, request) for each in informed), return_exceptions=True)
+            if answers := [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]:
+                return answers
+            raise
 
     async def ask_leader(self, topic: str, partition: int, leader: Leader, request: Any, lane: str) -> Any:
         """Each `lane` is a connection. A quota that mutes one, or a long transfer, holds up no other."""

@@ -136,15 +136,14 @@ async def _create(brokers: Brokers, topic: str, partitions: int, choices: list[_
     if brokers.is_old and not cluster.replication_factor:
         hint = "upgrade it; to go on with it unsupported, give --replication-factor"
         raise UserError(f"cannot create {topic}: the broker at {cluster.address} is older than Kafka 2.4; {hint}")
-    informed = random.choice(layout.informed())
-    controller = layout.brokers.get(layout.reports[informed].controller, informed)
     replicas = cluster.replication_factor or min(_MAX_REPLICAS, len(layout.brokers))
     kind = CreateTopicsRequest.CreatableTopic
     for settings in choices:
         configs = [kind.CreatableTopicConfig(name=name, value=str(value)) for name, value in settings.items()]
         wanted = kind(name=topic, num_partitions=partitions, replication_factor=replicas, configs=configs)
         request = CreateTopicsRequest(topics=[wanted], timeout_ms=5000)
-        (result,) = (await brokers.ask(controller if controller in layout.reports else informed, request)).topics
+        results = [answer.topics[0] for answer in await brokers.ask_controller(request)]
+        result = min(results, key=lambda each: (errors.for_code(each.error_code).retriable, each.error_code != 0))
         problem = errors.for_code(result.error_code)
         if problem not in (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError):
             break

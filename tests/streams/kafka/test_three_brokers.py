@@ -139,26 +139,35 @@ def test_a_deposed_leader_and_coordinator_costs_no_state_and_hides_no_new_topic(
         assert "rebuilt" not in worker.process.output
 
 
-def test_a_cut_parts_the_active_controller_from_a_voter_that_has_reconnected(trio):
-    """Or it would keep its quorum and fence the other two, and a cut of one broker would be an outage of all."""
+def active_controller(trio):
+    with connect(Cluster(trio.address)) as admin:
+        return admin.describe_metadata_quorum()["topics"][0]["partitions"][0]["leader_id"]
 
-    def active():
-        with connect(Cluster(trio.address)) as admin:
-            return admin.describe_metadata_quorum()["topics"][0]["partitions"][0]["leader_id"]
 
-    def depose(victim):
-        others = {node: address for node, address in trio.addresses.items() if node != victim}
+@contextmanager
+def dropped(trio, victim):
+    """Depose it, and wait until the other two have gone on without it."""
+    others = {node: address for node, address in trio.addresses.items() if node != victim}
 
-        def is_dropped():
-            reports = trio.layout().reports
-            return all(address in reports and reports[address].brokers == others for address in others.values())
+    def is_dropped():
+        reports = trio.layout().reports
+        return all(address in reports and reports[address].brokers == others for address in others.values())
 
-        with trio.deposed(trio.brokers[victim]):
-            wait_for(is_dropped, f"the other two to go on without broker {victim}")
-        wait_for(trio.is_whole, "its return")
+    with trio.deposed(trio.brokers[victim]):
+        wait_for(is_dropped, f"the other two to go on without broker {victim}")
+        yield
+    wait_for(trio.is_whole, "its return")
 
-    depose(min(trio.brokers.keys() - {active()}))
-    depose(active())
+
+def test_topics_are_made_while_brokers_still_turn_to_a_lost_controller(trio, prefix):
+    """The cut must part it from a voter that has reconnected too, or it would keep its quorum and fence the others."""
+    with dropped(trio, min(trio.brokers.keys() - {active_controller(trio)})):
+        pass
+    for number in range(3):  # after which the brokers have a connection to the controller
+        ensure_topics(Cluster(trio.address, f"{prefix}-{number}", partitions=1), for_worker=True)
+
+    with dropped(trio, active_controller(trio)):
+        assert ensure_topics(Cluster(trio.address, prefix, partitions=2), for_worker=True) == 2
 
 
 def test_a_partition_with_no_leader_holds_up_no_other_and_only_its_truncation_costs_state(trio, prefix):
