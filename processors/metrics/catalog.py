@@ -41,7 +41,7 @@ class Metric(Struct, frozen=True):
         return sum(values) if self.merge == "sum" else min(values) if self.merge == "min" else max(values)
 
 
-class Exemplar(Struct, frozen=True, array_like=True):
+class Exemplar(Struct, frozen=True, array_like=True, gc=False):
     at_ns: int
     request_id: str
     value: int

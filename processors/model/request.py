@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from spanjoin.processors.model.leg import WITH_REPLY, Leg, Outcome
 from spanjoin.processors.model.spans import MILLISECOND
-from spanjoin.processors.model.state import State
+from spanjoin.processors.model.state import PlainlyAssigned, State
 
 TIMED = (Outcome.COMPLETED, Outcome.ABORTED, Outcome.FAILED, Outcome.REJECTED, Outcome.ENDED)
 """The outcomes that have an end-to-end time, if their moment was seen."""
@@ -33,7 +33,7 @@ class Request(State, eq=False):
     """Some of them are not known yet, and its figures are kept out of the metrics until they are."""
 
 
-class Figures(Struct, gc=False):
+class Figures(Struct, metaclass=PlainlyAssigned, gc=False):
     """What can be said of a request now. A duration is None while unknown, and never negative."""
 
     head: Leg
