@@ -1,5 +1,6 @@
 """What goes into the join: chunks of a profiler file's rows, or single spans from another producer."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
 
@@ -55,7 +56,7 @@ class Group(Struct):
 
     name: str
     domain: str
-    rowids: list[int]
+    rowids: Sequence[int]
     starts_ns: list[int]
     ends_ns: list[int]
     tids: list[int]

@@ -18,6 +18,7 @@ from spanjoin.processors.model.vocabulary import ALL_NEEDED, FORWARD, needed_nam
 from spanjoin.streams.common.errors import FormatError
 from spanjoin.streams.formats.compression import deflate, inflate, strip_header
 from spanjoin.streams.formats.repeats import Folded, Folder, Unfolder
+from spanjoin.streams.formats.running_sums import RunningSums
 
 MAGIC = b"\xc1SPJ"  # 0xC1 begins no UTF-8 text, so an envelope is never taken for JSON
 VERSION = 2
@@ -129,7 +130,7 @@ def ends_before(data: bytes, at_ns: int) -> bool:
     return 0 < max((max(chunk.watermark_ns, chunk.newest_ns) for chunk in chunks), default=0) < at_ns
 
 
-def _steps(values: list[int]) -> list[int]:
+def _steps(values: Sequence[int]) -> list[int]:
     return [values[0], *map(sub, values[1:], values)]
 
 
@@ -152,4 +153,5 @@ def _unpack(packed: _PackedGroup, unfolder: Unfolder) -> Group:
     ends = list(accumulate(packed.end_steps))
     starts = ends if packed.durations == [0] else list(map(sub, ends, durations))
     attrs = packed.attrs if isinstance(packed.attrs, bytes) else unfolder.unfold(packed.attrs)
-    return Group(packed.name, packed.domain, list(accumulate(packed.rowid_steps)), starts, ends, tids, attrs)
+    rowids = RunningSums(packed.rowid_steps)  # the join needs them only for rows that are bad or were sent before
+    return Group(packed.name, packed.domain, rowids, starts, ends, tids, attrs)
