@@ -9,7 +9,7 @@ from spanjoin.processors.assembly.bookkeeper import Bookkeeper
 from spanjoin.processors.assembly.labeller import Admitted
 from spanjoin.processors.assembly.peers import Peers
 from spanjoin.processors.legs.context import Context
-from spanjoin.processors.model.leg import Filing, Leg, Membership, Origin, Pairing
+from spanjoin.processors.model.leg import Filing, Leg, Origin, Pairing
 from spanjoin.processors.model.log import FinishedLeg
 from spanjoin.processors.model.request import Figures, Request, measure
 from spanjoin.processors.model.spans import MILLISECOND
@@ -46,7 +46,8 @@ class Assembly:
         if len(self.requests) - self._context.closed >= self._context.rules.max_open_requests:
             return None
         serial = self.state.serial = self.state.serial + 1
-        leg = Leg(serial, origin, filing, first_seen_ns, last_seen_ns, membership=Membership(serial))
+        leg = Leg(serial, origin, filing, first_seen_ns, last_seen_ns)
+        leg.membership.request = serial
         self.requests[serial] = Request(serial, [leg])
         return leg
 

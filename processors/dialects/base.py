@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any, ClassVar
 
 from spanjoin.processors.dialects.condense import last_readings, superseded_readings
@@ -34,7 +33,6 @@ NEEDS_ARRIVAL = {"httpReq": "every request: without its arrival it is partial"}
 _OTHER_THREADS = None
 _CONTEST_NS = 5 * SECOND
 _ONLY_MEMBERS = frozenset((BatchMember,))
-_mindie_tokens, _vllm_tokens = attrgetter("mindie_tokens"), attrgetter("num_scheduled_tokens")
 
 
 class Dialect:
@@ -134,8 +132,14 @@ class Dialect:
     def batch(self, row: Row) -> tuple[list[BatchMember], int | None]:
         """The entries of a step, and the tokens that it computes if all of them say."""
         listed: Any = row.attrs.rid
+        count = 0
         try:  # the sum also proves that it is a list of members
-            count = sum(map(_vllm_tokens if listed[0].mindie_tokens is None else _mindie_tokens, listed))
+            if listed[0].mindie_tokens is None:
+                for entry in listed:
+                    count += entry.num_scheduled_tokens
+            else:
+                for entry in listed:
+                    count += entry.mindie_tokens
         except (AttributeError, LookupError, TypeError):
             entries = self.entries(row)
             return entries, facts.tokens(entries[0].tokens) if len(entries) == 1 else None
@@ -172,9 +176,8 @@ class Dialect:
             return None
         process = self.process
         host, role = self.milestones.host, self.traits.role
-        origin = Origin(
-            host, process.pid, request_id or key, self.framework, self.pairing, role, process.rank, is_late=is_late
-        )
+        origin = Origin(host, process.pid, request_id or key, self.framework, self.pairing, role, process.rank)
+        origin.is_late = is_late
         filing = Filing(self.scope_number, key, [process.number], awaits_engine_id)
         leg = self.milestones.context.admit(origin, filing, row.start_ns or row.end_ns, row.end_ns)
         if leg is None:
@@ -247,11 +250,11 @@ class Dialect:
 
     def rank(self, row: Row) -> str:
         """The data-parallel rank. A thread that has named one, counted from the process's own, is its scheduler."""
-        ranks = self.traits.thread_ranks
-        if row.attrs.dp is None or not (row.tid in ranks or len(ranks) < MAX_RANKS):
-            return ranks.get(row.tid, self.process.rank)
-        rank = rank_label(row.attrs.dp, self.process.rank)
-        if ranks.get(row.tid) != rank:
+        ranks, dp = self.traits.thread_ranks, row.attrs.dp
+        known = ranks.get(row.tid)
+        if dp is None or (known is None and len(ranks) >= MAX_RANKS):
+            return self.process.rank if known is None else known
+        if (rank := rank_label(dp, self.process.rank)) != known:
             ranks[row.tid] = rank
             self.replicas.name(self.process, rank, row.end_ns)
         return rank
@@ -298,7 +301,9 @@ class Dialect:
         """As `note_batch`, for a dialect that knows better what each member does."""
         if not size:
             return
-        milestones, replica = self.milestones, self.scheduler(row)
+        milestones, replica = self.milestones, self._threads.get(row.tid)
+        if replica is None or row.attrs.dp is not None:
+            replica = self.scheduler(row)
         if milestones.late:
             milestones.steps.count_late(replica, kind, size)
         else:

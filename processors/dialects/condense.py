@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from spanjoin.processors.model.rows import TIE_BREAK, UNPARSABLE, Attrs, Id, Row, bodies, end_of, pick
+from spanjoin.processors.model.rows import TIE_BREAK, UNPARSABLE, Attrs, Id, Row, bodies, pick
 from spanjoin.processors.model.spans import MAX_TIME_NS, Group
 
 _Parsed = TypeVar("_Parsed")
@@ -82,6 +82,10 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
     A fold spans at most `max_span_ns`, as the request looks silent meanwhile. Returns None if any row is out of the
     ordinary.
     """
+    in_order = sorted(group.ends_ns)
+    if in_order[0] <= 0 or in_order[-1] > MAX_TIME_NS:
+        return None
+    is_sorted = in_order == group.ends_ns
     by_text: defaultdict[bytes, list[int]] = defaultdict(list)
     for text, end_ns in zip(bodies(group), group.ends_ns, strict=True):
         by_text[text].append(end_ns)
@@ -90,14 +94,18 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
     try:
         for text, response in _parsed(_responses, by_text):
             kind = final if response.end_flag else middle
-            kind.setdefault(response.rid, []).extend(by_text[text])
+            if response.rid in kind:
+                kind[response.rid] += by_text[text]
+                is_sorted = False
+            else:
+                kind[response.rid] = by_text[text]
     except (*UNPARSABLE, ValueError):
         return None
     tie_break, name, domain = TIE_BREAK[group.name], group.name, group.domain
     rows: list[Row] = []
     for rid, ends in middle.items():
         attrs, first_ns, last_ns = Attrs(rid), ends[0], ends[-1]
-        is_run = len(ends) > 2 and last_ns - first_ns <= max_span_ns and ends == sorted(ends)
+        is_run = len(ends) > 2 and last_ns - first_ns <= max_span_ns and (is_sorted or ends == sorted(ends))
         if is_run and (rid not in final or last_ns <= min(final[rid])):  # or else the id was used again
             pause_ns = max(map(sub, ends[1:], ends))
             rows.append(Row(first_ns, tie_break, process, name, domain, first_ns, 0, attrs))
@@ -108,5 +116,4 @@ def fold_responses(group: Group, process: int, max_span_ns: int) -> list[Row] | 
     for rid, ends in final.items():
         for end_ns in ends:
             rows.append(Row(end_ns, tie_break, process, name, domain, end_ns, 0, Attrs(rid, end_flag=1)))
-    kept_ns = sorted(map(end_of, rows))  # all others lie between two of these
-    return rows if kept_ns[0] > 0 and kept_ns[-1] <= MAX_TIME_NS else None
+    return rows

@@ -21,7 +21,8 @@ from spanjoin.processors.ordering.watermarks import Process
 
 _COMPLETED, _ABORTED, _RETRIED = Outcome.COMPLETED, Outcome.ABORTED, Outcome.RETRIED
 _CHILD_MARK = "_parallel_sample_"
-_BATCH_CODES: dict[Id, str] = {0: "prefill", 1: "decode", 3: "mixed"}
+DECODE_CODE = 1
+_BATCH_CODES: dict[Id, str] = {0: "prefill", DECODE_CODE: "decode", 3: "mixed"}
 
 
 def has_mindie_meta(process: Process) -> bool:

@@ -1,11 +1,12 @@
 """Current MindIE: a single node, or the coordinator, prefill and decode processes of a split deployment."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from spanjoin.processors.dialects.base import NEEDS_ARRIVAL, Dialect, Handler
+from spanjoin.processors.dialects.base import NEEDS_ARRIVAL, QUIET_NS, Dialect, Handler
 from spanjoin.processors.dialects.condense import fold_responses
-from spanjoin.processors.dialects.generic import Generic, has_mindie_meta
+from spanjoin.processors.dialects.generic import DECODE_CODE, Generic, has_mindie_meta
 from spanjoin.processors.legs import facts
+from spanjoin.processors.legs.facts import MAX_TOKENS
 from spanjoin.processors.legs.milestones import SHORT_WAIT_NS, OpenLegs
 from spanjoin.processors.model.leg import Leg, Outcome, Pairing, Role
 from spanjoin.processors.model.rows import BatchMember, Id, Row
@@ -159,6 +160,8 @@ class Mindie(Generic):
                 self.milestones.scheduled(leg, row.end_ns)
 
     def on_batch(self, row: Row) -> None:
+        if row.attrs.batch_code == DECODE_CODE and self._only_decodes(row):
+            return
         (entries, tokens), open_legs, new = self.batch(row), self.open, []
         self.check_for_hole(row, entries)
         for entry in entries:
@@ -170,6 +173,27 @@ class Mindie(Generic):
                 new.append(entry)
         kind = self.batch_kind(row, entries)
         self.note_step(row, kind, len(entries), self.prompts_among(kind, new) if new else (), tokens)
+
+    def _only_decodes(self, row: Row) -> bool:
+        """All that `on_batch` does, if every member is in the middle of its reply. Most steps are like that."""
+        if row.end_ns - self.traits.last_step_ns > QUIET_NS:
+            return False
+        entries: Any = row.attrs.rid
+        open_legs, tokens = self.open, 0
+        try:
+            for entry in entries:
+                leg = open_legs[entry.rid]
+                if not (leg.token_ns and entry.iter and leg.admitted) or leg.preempted_since_ns:
+                    return False
+                leg.iteration = entry.iter
+                tokens += entry.mindie_tokens
+        except (AttributeError, KeyError, TypeError):
+            return False
+        if not 0 < tokens < MAX_TOKENS:
+            return False
+        self.traits.last_step_ns = row.end_ns
+        self.note_step(row, "decode", len(entries), (), tokens)
+        return True
 
     def on_response(self, row: Row) -> None:
         for leg in self.legs(row):

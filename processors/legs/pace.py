@@ -5,7 +5,8 @@ assumed. A slow replica soon runs batches larger than any before. Those are take
 are, and while it is slow the familiar ones hardly move, so a slowdown does not become the norm within hours.
 """
 
-from math import sqrt
+from functools import lru_cache
+from math import floor, sqrt
 from statistics import median
 
 from spanjoin.processors.model.engine import Draft, Pace
@@ -20,7 +21,7 @@ _STREAK = 3
 """So many in a row show a change, which must be followed before the batches have grown beyond the familiar."""
 _OUTLIER = 3
 """No step counts for more than this many times what is expected now, as one may have compiled a kernel or hung."""
-_MEMORY_NS, _SLOW_MEMORY_NS, _FAST_MEMORY_STEPS = 3600.0 * SECOND, 12 * 3600.0 * SECOND, 64
+_MEMORY_NS, _SLOW_MEMORY_NS, _FAST_WEIGHT = 3600.0 * SECOND, 12 * 3600.0 * SECOND, 1 / 64
 _MAX_KINDS = 512
 
 
@@ -45,9 +46,9 @@ def usual_ns(pace: Pace, step: Draft, duration_ns: int) -> int:
         weight = usual / _SLOW_MEMORY_NS
     else:
         pace.steps[kind] = count + 1
-        weight = 1 / count + (usual / _MEMORY_NS if slowdown > _FAST else 1 / _FAST_MEMORY_STEPS)
+        weight = 1 / count + (usual / _MEMORY_NS if slowdown > _FAST else _FAST_WEIGHT)
     pace.usual_ns[kind] = usual + usual * (ratio - 1.0) * (weight if weight < 0.5 else 0.5)
-    return round(usual)
+    return floor(usual + 0.5)
 
 
 def _follow(pace: Pace, ratio: float) -> float:
@@ -66,12 +67,20 @@ def _suspect(pace: Pace, step: Draft, duration_ns: int) -> None:
     tokens, context = step.tokens or step.size, step.context_tokens or 0
     most_ns, likely_ns = float(duration_ns), 0.0
     for kind, usual in pace.usual_ns.items():
-        least = 2 ** (((kind >> 8 & 255) - 1) / 2), 2 ** ((kind & 255) - 1), 2 ** ((kind >> 16) - 1)
+        if usual >= most_ns:
+            continue
+        least = _least_work(kind)
         scale = max(1, tokens / least[0], step.size / least[1], context / least[2] if kind >> 16 else 1)
         if usual * scale < most_ns:
             most_ns, likely_ns = usual * scale, usual * sqrt(scale)
     if duration_ns > _SLOW * most_ns and (ratio := duration_ns / likely_ns) > pace.slowdown:
         _follow(pace, ratio)
+
+
+@lru_cache(_MAX_KINDS)
+def _least_work(kind: int) -> tuple[float, float, float]:
+    """The fewest tokens, requests and tokens of context that a step of this kind has."""
+    return 2 ** (((kind >> 8 & 255) - 1) / 2), 2 ** ((kind & 255) - 1), 2 ** ((kind >> 16) - 1)
 
 
 def _drag(pace: Pace) -> float:

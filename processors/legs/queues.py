@@ -32,7 +32,7 @@ class Queues:
 
     def running(self, queue: Queue) -> list[Leg]:
         """The legs that it has admitted and that are still open, though they may be over."""
-        return list(map(self._legs.__getitem__, queue.running))
+        return [self._legs[serial] for serial in queue.running]
 
     def head(self, queue: Queue, at_ns: int) -> Leg | None:
         """The leg that has waited longest, of those that a plan at this time passed over."""
@@ -55,11 +55,11 @@ class Queues:
             return
         if not leg.origin.place.number:
             role = _DECODE if self.at(place).decodes or is_transferred(leg) else leg.origin.role
-            self._tally.add(ROUTED, (place.label, str(role)))
+            self._tally.add(ROUTED, (place.label, role))
         if (old := self.held.get(leg.origin.place.number)) is None:
             return
         if leg.serial in old.running:
-            self._run(self.at(place), leg)
+            _run(self.at(place), leg)
             del old.running[leg.serial]
         elif since_ns := self._take_out(old, leg)[0]:
             self.at(place).fresh[leg.serial] = since_ns
@@ -68,7 +68,7 @@ class Queues:
         """`at_ns` is 0 if the moment was not seen."""
         queue = self.at(leg.origin.place)
         self._leave(queue, leg, at_ns)
-        self._run(queue, leg)
+        _run(queue, leg)
 
     def leave(self, leg: Leg, at_ns: int) -> None:
         """Its wait ended at `at_ns` or, with 0, at some time before it was last seen."""
@@ -110,9 +110,9 @@ class Queues:
     def whole(self, leg: Leg, until_ns: int) -> None:
         """A request that is reported after its end says how long it waited, but not why."""
         if leg.origin.place.label:
-            self._tally.add(ROUTED, (leg.origin.place.label, str(leg.origin.role)))
+            self._tally.add(ROUTED, (leg.origin.place.label, leg.origin.role))
         if 0 < leg.queued_ns < until_ns:
-            self._tally.add(QUEUE_HELD, (leg.origin.place.label, Limit.UNKNOWN.value), until_ns - leg.queued_ns)
+            self._tally.add(QUEUE_HELD, (leg.origin.place.label, Limit.UNKNOWN), until_ns - leg.queued_ns)
 
     def pass_over(self, queue: Queue, at_ns: int, limit: Limit, transfers: int) -> None:
         """A plan left out all that were queued before it."""
@@ -123,7 +123,8 @@ class Queues:
                 if since_ns == at_ns:
                     del queue.fresh[serial]
                     queue.held[serial] = None
-                    self._book(queue, limit, queue.booked_ns - at_ns)
+                    if queue.booked_ns != at_ns:
+                        self._book(queue, limit, queue.booked_ns - at_ns)
         queue.limit, queue.transfers = limit, transfers
 
     def keep_up(self, until_ns: int) -> None:
@@ -139,15 +140,10 @@ class Queues:
             if not ((queue := self.held[number]).fresh or queue.held or queue.running):
                 del self.held[number]
 
-    @staticmethod
-    def _run(queue: Queue, leg: Leg) -> None:
-        queue.running[leg.serial] = None
-        queue.newcomers += 1
-
     def _take_out(self, queue: Queue, leg: Leg) -> tuple[int, Limit]:
         """Until when the leg's wait is booked, or 0 if it is not in the queue, and what it has waited for since."""
         if since_ns := queue.fresh.pop(leg.serial, 0):
-            return since_ns, self._first_wait(queue, leg)
+            return since_ns, _first_wait(queue, leg)
         if leg.serial not in queue.held:
             return 0, Limit.UNKNOWN
         del queue.held[leg.serial]
@@ -155,13 +151,6 @@ class Queues:
             queue.transfers -= 1
             return queue.booked_ns, Limit.KV_TRANSFER
         return queue.booked_ns, queue.limit
-
-    @staticmethod
-    def _first_wait(queue: Queue, leg: Leg) -> Limit:
-        if not leg.origin.place.number:
-            return Limit.UNKNOWN
-        awaits_cache = leg.transfer.has_room or (not queue.running and is_transferred(leg))
-        return Limit.KV_TRANSFER if awaits_cache else _STEP
 
     def _book_held(self, queue: Queue, until_ns: int) -> None:
         if (span_ns := until_ns - queue.booked_ns) <= 0 and queue.held:
@@ -175,15 +164,27 @@ class Queues:
         for serial, since_ns in queue.fresh.items():
             if since_ns < until_ns:
                 queue.fresh[serial] = until_ns
-                self._book(queue, self._first_wait(queue, self._legs[serial]), until_ns - since_ns)
+                self._book(queue, _first_wait(queue, self._legs[serial]), until_ns - since_ns)
 
     def _book(self, queue: Queue, limit: Limit, amount_ns: int) -> None:
         amount_ns -= queue.excess_ns
         if amount_ns > 0:
             queue.excess_ns = 0
-            self._tally.add(QUEUE_HELD, (queue.label, str(limit)), amount_ns)
+            self._tally.add(QUEUE_HELD, (queue.label, limit), amount_ns)
         else:
             queue.excess_ns = -amount_ns
+
+
+def _run(queue: Queue, leg: Leg) -> None:
+    queue.running[leg.serial] = None
+    queue.newcomers += 1
+
+
+def _first_wait(queue: Queue, leg: Leg) -> Limit:
+    if not leg.origin.place.number:
+        return Limit.UNKNOWN
+    awaits_cache = leg.transfer.has_room or (not queue.running and is_transferred(leg))
+    return Limit.KV_TRANSFER if awaits_cache else _STEP
 
 
 def busy_until_ns(leg: Leg, watched_ns: int) -> int:

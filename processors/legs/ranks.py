@@ -34,6 +34,8 @@ class Ranks:
         """Its parent's scheduler or, as in SGLang, its siblings'. None where that leaves a choice."""
         found = list(filter(self._replicas.is_followed, self._replicas.held.values()))
         if parent := rank.meta.get("ppid"):
+            if len(found) == 1 and str(found[0].place.pid) == parent:
+                return found[0]
             parents = [own for own in found if str(own.place.pid) == parent]
             found = parents or [own for own in found if self._processes[own.process].meta.get("ppid") == parent]
             if len(found) > 1:
@@ -43,12 +45,12 @@ class Ranks:
     def _judge(self, replica: Replica, passes: Passes) -> None:
         if len(passes.spans_ns) < 2:
             return
-        starts_ns, ends_ns = zip(*passes.spans_ns.values(), strict=True)
-        *others_ns, (last_ns, pid) = sorted(zip(starts_ns, passes.spans_ns, strict=True))
-        first_ns, first_end_ns, end_ns = others_ns[0][0], min(ends_ns), max(ends_ns)
+        starts = sorted([(start_ns, pid) for pid, (start_ns, _) in passes.spans_ns.items()])
+        ends_ns = sorted([end_ns for _, end_ns in passes.spans_ns.values()])
+        (first_ns, _), (last_ns, pid), first_end_ns, end_ns = starts[0], starts[-1], ends_ns[0], ends_ns[-1]
         # Otherwise they did not meet: they are in different passes, or are the stages of a pipeline.
         if last_ns < first_end_ns and 4 * (end_ns - first_end_ns) <= end_ns - first_ns:
-            lag_ns = last_ns - median_low(others_ns)[0]
+            lag_ns = last_ns - starts[len(starts) // 2 - 1][0]  # the median of the others
             passes.last, passes.judged_ns = [*passes.last[1 - _KEPT :], (pid, lag_ns)], end_ns
             for observer in self._observers:
                 observer.lag(Lag(self._replicas.identify(replica), first_ns, pid, lag_ns, end_ns - first_ns))

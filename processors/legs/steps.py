@@ -11,7 +11,7 @@ from spanjoin.processors.legs import limits, pace
 from spanjoin.processors.legs.context import Context
 from spanjoin.processors.legs.queues import busy_until_ns
 from spanjoin.processors.legs.replicas import Replica, Replicas
-from spanjoin.processors.metrics.aggregates import Labels, Tally
+from spanjoin.processors.metrics.aggregates import Tally
 from spanjoin.processors.metrics.catalog import BATCH_SIZE, STEP_DURATION, STEP_USUAL
 from spanjoin.processors.model.engine import Draft, Queue
 from spanjoin.processors.model.leg import Leg
@@ -25,21 +25,39 @@ _SLIVER = 10
 """A step that ran beside the one before for so many times its own duration says nothing of the pace."""
 
 
+class _Sheet:
+    """The steps of one replica that are yet to be posted, with the labels and the queue that it had for them."""
+
+    def __init__(self, replica: Replica, queue: Queue) -> None:
+        self.place, self.rank, self.label, self.queue = replica.place, replica.rank, replica.place.label, queue
+        self.sizes_by_kind: defaultdict[str, list[int]] = defaultdict(list)
+        self.durations_ns: list[int] = []
+        self.usual_ns = 0
+
+    def post(self, tally: Tally) -> None:
+        for kind, sizes in self.sizes_by_kind.items():
+            tally.observe_all(BATCH_SIZE, sizes, (self.rank, self.label, kind))
+        if self.durations_ns:
+            tally.observe_all(STEP_DURATION, self.durations_ns, (self.label,))
+            tally.add(STEP_USUAL, (self.label,), self.usual_ns)
+
+
 class Steps:
     def __init__(self, replicas: Replicas, legs: dict[int, Leg], tally: Tally, context: Context) -> None:
         self._replicas, self._queues, self._legs = replicas, replicas.queues, legs
         self._tally, self._observers = tally, context.observers
-        self._sizes: defaultdict[Labels, list[int]] = defaultdict(list)
-        self._durations_ns: defaultdict[str, list[int]] = defaultdict(list)
-        self._usual_ns: defaultdict[str, int] = defaultdict(int)
-        """These three are yet to be posted."""
+        self._sheets: dict[Replica, _Sheet] = {}
 
     def began(
         self, replica: Replica, kind: str, step: Draft, requests: int = 0, deferred: tuple[int, int] = (0, 0)
     ) -> None:
         """Call it once the members' own milestones are in. The last two arguments are those of `planned`."""
-        queue, drafts, capacity, size = self._queues.at(replica.place), replica.drafts, replica.capacity, step.size
-        self._sizes[replica.rank, replica.place.label, kind].append(size)
+        sheet = self._sheets.get(replica)
+        if sheet is None or sheet.place is not replica.place or sheet.rank != replica.rank:
+            sheet = self._new_sheet(replica)
+        queue, drafts, size = sheet.queue, replica.drafts, step.size
+        capacity, queue.label = replica.capacity, sheet.label  # as in `Queues.at`: a leg may bring an older label
+        sheet.sizes_by_kind[kind].append(size)
         if queue.newcomers:
             if drafts and queue.newcomers >= size:
                 self._end_if_idle(drafts[-1], queue)
@@ -55,21 +73,23 @@ class Steps:
                 self._planned(replica, queue, step, requests or size, deferred)
         drafts.append(step)
         while len(drafts) > 2 and not (drafts[0].prompts and self._awaits_tokens(drafts)):
-            self._emit(replica)
+            self._emit(replica, sheet)
 
     def count_late(self, replica: Replica, kind: str, size: int) -> None:
         """Of a step that is told of too late for its place among the others."""
-        self._sizes[replica.rank, replica.place.label, kind].append(size)
+        self._tally.observe(BATCH_SIZE, size, (replica.rank, replica.place.label, kind))
 
     def post(self) -> None:
         """Enter the steps since the last call in the metrics. Many at once cost little more than one."""
-        for labels, sizes in self._sizes.items():
-            self._tally.observe_all(BATCH_SIZE, sizes, labels)
-        for label, durations_ns in self._durations_ns.items():
-            self._tally.observe_all(STEP_DURATION, durations_ns, (label,))
-            self._tally.add(STEP_USUAL, (label,), self._usual_ns[label])
-        for posted in (self._sizes, self._durations_ns, self._usual_ns):
-            posted.clear()
+        for sheet in self._sheets.values():
+            sheet.post(self._tally)
+        self._sheets.clear()
+
+    def _new_sheet(self, replica: Replica) -> _Sheet:
+        if earlier := self._sheets.get(replica):
+            earlier.post(self._tally)
+        sheet = self._sheets[replica] = _Sheet(replica, self._queues.at(replica.place))
+        return sheet
 
     def planned(self, replica: Replica, plan: Draft, requests: int, deferred: tuple[int, int]) -> None:
         """A plan, which may be empty, left the others waiting while `requests` held a place in the batch.
@@ -115,10 +135,10 @@ class Steps:
         """No step follows on any replica or, having lost sight of a process at `until_ns`, on those of its lineage."""
         for replica in self._replicas.held.values():
             if replica.drafts and lineage in (None, replica.lineage):
-                queue = self._queues.at(replica.place)
-                _end_with(replica.drafts[-1], queue, self._queues.running(queue), until_ns)
+                sheet = self._new_sheet(replica)
+                _end_with(replica.drafts[-1], sheet.queue, self._queues.running(sheet.queue), until_ns)
                 while replica.drafts:
-                    self._emit(replica)
+                    self._emit(replica, sheet)
 
     def _end_if_idle(self, last: Draft, queue: Queue) -> None:
         """The next step has only new requests. Unless others are still running, the last ended with its outputs."""
@@ -136,7 +156,7 @@ class Steps:
                 return len(drafts) <= _MAX_DRAFTS
         return False
 
-    def _emit(self, replica: Replica) -> None:
+    def _emit(self, replica: Replica, sheet: _Sheet) -> None:
         drafts = replica.drafts
         draft = drafts.pop(0)
         if draft.is_stated:
@@ -152,8 +172,8 @@ class Steps:
             usual_ns = duration_ns = end_ns - start_ns
             if start_ns == draft.start_ns or _SLIVER * duration_ns > start_ns - draft.start_ns:
                 usual_ns = pace.usual_ns(replica.pace, draft, duration_ns)
-            self._durations_ns[replica.place.label].append(duration_ns)
-            self._usual_ns[replica.place.label] += usual_ns
+            sheet.durations_ns.append(duration_ns)
+            sheet.usual_ns += usual_ns
         else:
             end_ns, usual_ns = start_ns, 0
         replica.busy_until_ns = end_ns

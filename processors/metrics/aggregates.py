@@ -59,9 +59,11 @@ class Tally:
         self._bounds = buckets.scaled
 
     def add(self, metric: Metric, labels: Labels = (), amount: int = 1) -> None:
+        """A label may be a member of a `StrEnum`."""
         try:
             self._counters[metric.name][labels].value += amount
         except KeyError:
+            labels = tuple(map(str, labels))
             count = self._counters.setdefault(metric.name, {})[labels] = Count(labels, amount)
             self._totals.counters.setdefault(metric.name, []).append(count)
 

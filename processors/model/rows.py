@@ -96,7 +96,14 @@ UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def put_in_order(rows: list[Row]) -> None:
     """Ties are rare, and sorting on the end alone takes under half the time."""
-    rows.sort(key=end_of if len({row.end_ns for row in rows}) == len(rows) else _place_of)
+    rows.sort(key=end_of)
+    break_ties(rows)
+
+
+def break_ties(rows: list[Row]) -> None:
+    """Of rows that are in the order of their ends."""
+    if len({row.end_ns for row in rows}) < len(rows):
+        rows.sort(key=_place_of)
 
 
 def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 from msgspec import field
 
-from spanjoin.processors.model.rows import Attrs, Row, end_of, put_in_order
+from spanjoin.processors.model.rows import Attrs, Row, break_ties, end_of
 from spanjoin.processors.model.rules import MAX_HELD_ROWS
 from spanjoin.processors.model.spans import MILLISECOND, Chunk, SourceState
 from spanjoin.processors.model.state import State
@@ -114,7 +114,7 @@ class Timeline(State):
                 self._interrupt(process, LOST)
         self.newest_ns = max(process.newest_ns for process in following)
         self._set_clock(heard, now_ms)
-        put_in_order(self.held)
+        self.held.sort(key=end_of)
         return self._take(max(bisect_right(self.held, self.clock_ns, key=end_of), len(self.held) - MAX_HELD_ROWS))
 
     def end(self, following: list[Process]) -> list[Row]:
@@ -124,7 +124,7 @@ class Timeline(State):
         for process in following:
             process.retired = True
             self._interrupt(process, CLOSED)
-        put_in_order(self.held)
+        self.held.sort(key=end_of)
         rows = self._take(bisect_right(self.held, self.newest_ns + MAX_LEAP_NS, key=end_of))
         last_ns = next((row.end_ns for row in reversed(rows) if row.tie_break >= 0), 0)
         self.clock_ns = self.proven_ns = max(self.newest_ns, last_ns)
@@ -146,6 +146,7 @@ class Timeline(State):
 
     def _take(self, count: int) -> list[Row]:
         rows, self.held = self.held[:count], self.held[count:]
+        break_ties(rows)
         return rows
 
     def _interrupt(self, process: Process, kind: str) -> None:

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from spanjoin.processors.analysis.log.history import History
+from spanjoin.processors.dialects.mindie import Mindie
 from spanjoin.processors.metrics.catalog import Distribution
 from spanjoin.processors.model.spans import MILLISECOND
 from tests.support.captures import BASICS, NAMES, assert_matches_truth, capture
@@ -70,6 +71,19 @@ def test_no_loss_of_rows_gives_a_crash_or_a_negative_duration(name, seed):
     sums = [sample.value.total for sample in run.join.samples() if isinstance(sample.value, Distribution)]
     assert min(filter(None, durations + sums), default=0) >= 0
     assert run.value("spanjoin_open_requests") == 0
+
+
+@pytest.mark.parametrize("name", ["mindie-basic", "mindie-pd"])
+@pytest.mark.parametrize("loss", [0, 0.05])
+def test_the_short_way_of_a_decode_step_changes_nothing_at_any_scrape(name, loss, monkeypatch):
+    rng, short_way, taken = random.Random(1), Mindie._only_decodes, []
+    files = [File(f.source, lines=[line for line in f.lines if rng.random() >= loss]) for f in files_of(name)]
+    monkeypatch.setattr(Mindie, "_only_decodes", lambda *given: taken.append(short_way(*given)) or taken[-1])
+    short = deliver(files, 5)
+    monkeypatch.setattr(Mindie, "_only_decodes", lambda *_: False)
+    long = deliver(files, 5)
+    assert any(taken)
+    assert (short.requests, short.scrapes) == (long.requests, long.scrapes)
 
 
 @pytest.mark.parametrize("name", BASICS)

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from spanjoin.processors.metrics.aggregates import Buckets, Tally, Totals
-from spanjoin.processors.metrics.catalog import BATCH_SIZE, JOIN_METRICS, STEP_DURATION
+from spanjoin.processors.metrics.catalog import BATCH_SIZE, JOIN_METRICS, QUEUE_HELD, STEP_DURATION
+from spanjoin.processors.model.log import Limit
 
 
 @pytest.mark.parametrize("metric", [BATCH_SIZE, STEP_DURATION], ids=lambda metric: metric.name)
@@ -19,3 +20,11 @@ def test_many_values_at_once_fall_in_the_buckets_that_each_would(metric):
         tally.observe_all(metric, some, ("0",))
     assert at_once == singly
     assert all(singly.histograms[metric.name][0].counts)
+
+
+def test_a_label_from_an_enum_is_its_plain_text():
+    tally = Tally(totals := Totals(), Buckets(JOIN_METRICS, {}))
+    for limit in (Limit.STEP, Limit.STEP.value, Limit.STEP):
+        tally.add(QUEUE_HELD, ("0", limit), 2)
+    [count] = totals.counters[QUEUE_HELD.name]
+    assert (count.value, [type(label) for label in count.labels]) == (6, [str, str])
