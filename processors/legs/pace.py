@@ -6,7 +6,7 @@ are, and while it is slow the familiar ones hardly move, so a slowdown does not 
 """
 
 from functools import lru_cache
-from math import floor, sqrt
+from math import sqrt
 from statistics import median
 
 from spanjoin.processors.model.engine import Draft, Pace
@@ -48,7 +48,7 @@ def usual_ns(pace: Pace, step: Draft, duration_ns: int) -> int:
         pace.steps[kind] = count + 1
         weight = 1 / count + (usual / _MEMORY_NS if slowdown > _FAST else _FAST_WEIGHT)
     pace.usual_ns[kind] = usual + usual * (ratio - 1.0) * (weight if weight < 0.5 else 0.5)
-    return floor(usual + 0.5)
+    return round(usual)
 
 
 def _follow(pace: Pace, ratio: float) -> float:

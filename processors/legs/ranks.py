@@ -50,7 +50,7 @@ class Ranks:
         (first_ns, _), (last_ns, pid), first_end_ns, end_ns = starts[0], starts[-1], ends_ns[0], ends_ns[-1]
         # Otherwise they did not meet: they are in different passes, or are the stages of a pipeline.
         if last_ns < first_end_ns and 4 * (end_ns - first_end_ns) <= end_ns - first_ns:
-            lag_ns = last_ns - starts[len(starts) // 2 - 1][0]  # the median of the others
+            lag_ns = last_ns - median_low(starts[:-1])[0]
             passes.last, passes.judged_ns = [*passes.last[1 - _KEPT :], (pid, lag_ns)], end_ns
             for observer in self._observers:
                 observer.lag(Lag(self._replicas.identify(replica), first_ns, pid, lag_ns, end_ns - first_ns))

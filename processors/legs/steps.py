@@ -26,20 +26,21 @@ _SLIVER = 10
 
 
 class _Sheet:
-    """The steps of one replica that are yet to be posted, with the labels and the queue that it had for them."""
+    """The steps of one replica that are yet to be posted, with its place, rank and queue at the time."""
 
     def __init__(self, replica: Replica, queue: Queue) -> None:
-        self.place, self.rank, self.label, self.queue = replica.place, replica.rank, replica.place.label, queue
+        self.place, self.rank, self.queue = replica.place, replica.rank, queue
         self.sizes_by_kind: defaultdict[str, list[int]] = defaultdict(list)
         self.durations_ns: list[int] = []
         self.usual_ns = 0
 
     def post(self, tally: Tally) -> None:
+        label = self.place.label
         for kind, sizes in self.sizes_by_kind.items():
-            tally.observe_all(BATCH_SIZE, sizes, (self.rank, self.label, kind))
+            tally.observe_all(BATCH_SIZE, sizes, (self.rank, label, kind))
         if self.durations_ns:
-            tally.observe_all(STEP_DURATION, self.durations_ns, (self.label,))
-            tally.add(STEP_USUAL, (self.label,), self.usual_ns)
+            tally.observe_all(STEP_DURATION, self.durations_ns, (label,))
+            tally.add(STEP_USUAL, (label,), self.usual_ns)
 
 
 class Steps:
@@ -56,7 +57,7 @@ class Steps:
         if sheet is None or sheet.place is not replica.place or sheet.rank != replica.rank:
             sheet = self._new_sheet(replica)
         queue, drafts, size = sheet.queue, replica.drafts, step.size
-        capacity, queue.label = replica.capacity, sheet.label  # as in `Queues.at`: a leg may bring an older label
+        capacity, queue.label = replica.capacity, sheet.place.label  # as in `Queues.at`: a leg may bring an older label
         sheet.sizes_by_kind[kind].append(size)
         if queue.newcomers:
             if drafts and queue.newcomers >= size:

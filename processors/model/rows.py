@@ -95,15 +95,13 @@ UNPARSABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def put_in_order(rows: list[Row]) -> None:
-    """Ties are rare, and sorting on the end alone takes under half the time."""
-    rows.sort(key=end_of)
-    break_ties(rows)
+    rows.sort(key=_place_of)
 
 
 def break_ties(rows: list[Row]) -> None:
-    """Of rows that are in the order of their ends."""
+    """Of rows that are in the order of their ends. Ties are rare, and that order takes under half the time."""
     if len({row.end_ns for row in rows}) < len(rows):
-        rows.sort(key=_place_of)
+        put_in_order(rows)
 
 
 def parse(group: Group, process: int) -> tuple[list[Row], list[BadRow]]:
