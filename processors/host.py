@@ -5,9 +5,10 @@ from collections import defaultdict
 
 from msgspec import field
 
-from spanjoin.processors.dialects.base import Dialect, Handler, carry_traits, rank_label
+from spanjoin.processors.dialects.base import Dialect, Handler, carry_traits
 from spanjoin.processors.dialects.detect import BY_NAME, detect
 from spanjoin.processors.dialects.generic import Generic
+from spanjoin.processors.dialects.schedulers import rank_label
 from spanjoin.processors.legs.context import Context
 from spanjoin.processors.legs.identity import AFTERLIFE_NS
 from spanjoin.processors.legs.load import HostLoad

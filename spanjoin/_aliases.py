@@ -86,6 +86,7 @@ RENAMED = {
     "processors.analysis.rows.Process": "processors.analysis.raw.spans.Emitter",
     "processors.analysis.rows.Row": "processors.analysis.raw.spans.RawSpan",
     "processors.analysis.rows.Rows": "processors.analysis.raw.spans.RawSpans",
+    "processors.dialects.base.rank_label": "processors.dialects.schedulers.rank_label",
     "processors.dialects.base.tokens": "processors.legs.facts.tokens",
     "processors.identity.Scope": "processors.legs.identity.IdScope",
     "processors.ledger.Ledger": "processors.assembly.bookkeeper.Bookkeeper",

@@ -1,25 +1,23 @@
-"""What all dialects share: finding the legs that a row names, and reporting an engine's load."""
+"""What all dialects share: finding the legs that a row names, and what it says of them."""
 
 from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
-from functools import lru_cache
 from typing import Any, ClassVar
 
 from spanjoin.processors.dialects.condense import last_readings, superseded_readings
-from spanjoin.processors.legs import facts, limits
+from spanjoin.processors.dialects.schedulers import Schedulers
+from spanjoin.processors.legs import facts
 from spanjoin.processors.legs.facts import MAX_TOKENS
 from spanjoin.processors.legs.identity import HOST_SCOPE, involve
 from spanjoin.processors.legs.milestones import SHORT_WAIT_NS, OpenLegs
-from spanjoin.processors.legs.replicas import Replica, Threads
-from spanjoin.processors.metrics.catalog import OVERFLOW, QUEUES, SPANS_REFUSED, UNMEASURED
+from spanjoin.processors.metrics.catalog import SPANS_REFUSED, UNMEASURED
 from spanjoin.processors.model import rows
-from spanjoin.processors.model.engine import Draft
 from spanjoin.processors.model.finished import Refusal
 from spanjoin.processors.model.leg import Filing, Leg, Origin, Pairing
 from spanjoin.processors.model.log import PromptChunk
 from spanjoin.processors.model.request import total
 from spanjoin.processors.model.rows import BatchMember, Id, Row
-from spanjoin.processors.model.rules import MAX_ID_LENGTH, MAX_RANKS
+from spanjoin.processors.model.rules import MAX_ID_LENGTH
 from spanjoin.processors.model.spans import MILLISECOND, SECOND, BadRow, Group
 from spanjoin.processors.ordering.watermarks import Process
 
@@ -30,12 +28,11 @@ STEPS_IN_FLIGHT = 4
 QUIET_NS = 250 * MILLISECOND
 """An engine that has work and writes nothing for this long may have had its profiling off."""
 NEEDS_ARRIVAL = {"httpReq": "every request: without its arrival it is partial"}
-_OTHER_THREADS = None
 _CONTEST_NS = 5 * SECOND
 _ONLY_MEMBERS = frozenset((BatchMember,))
 
 
-class Dialect:
+class Dialect(Schedulers):
     """Turns the rows of one process into milestones. What must outlive a restart goes in traits and notes."""
 
     name: ClassVar[str]
@@ -43,22 +40,13 @@ class Dialect:
     expected: ClassVar[Mapping[str, str]]
     """The events that a server of this kind emits, each with the figures that are lost without it."""
     pairing: ClassVar[Pairing] = Pairing.NONE
-    readings: Container[str] = ()
-    """The events that only set gauges."""
 
     def __init__(self, process: Process, milestones: OpenLegs) -> None:
-        self.process, self.traits, self.milestones, self.replicas = (
-            process,
-            process.traits,
-            milestones,
-            milestones.replicas,
-        )
+        super().__init__(process, milestones)
         self.scope_number = process.lineage if self.has_own_ids(process) else HOST_SCOPE
         self.scope = milestones.scope(self.scope_number)
         self.open = self.scope.open
         self.handlers = self.events()
-        self._threads: Threads = {}
-        """What `scheduler` has answered by thread, and under `_OTHER_THREADS` what `replica` has."""
 
     @classmethod
     def claims(cls, row: Row, process: Process, neighbours: set[str]) -> bool:
@@ -246,44 +234,10 @@ class Dialect:
         queued_within = row.start_ns < leg.queued_ns <= row.end_ns
         self.milestones.scheduled(leg, leg.queued_ns if row.start_ns and queued_within else row.start_ns)
 
-    # Replicas
-
-    def rank(self, row: Row) -> str:
-        """The data-parallel rank. A thread that has named one, counted from the process's own, is its scheduler."""
-        ranks, dp = self.traits.thread_ranks, row.attrs.dp
-        known = ranks.get(row.tid)
-        if dp is None or (known is None and len(ranks) >= MAX_RANKS):
-            return self.process.rank if known is None else known
-        if (rank := rank_label(dp, self.process.rank)) != known:
-            ranks[row.tid] = rank
-            self.replicas.name(self.process, rank, row.end_ns)
-        return rank
-
-    def scheduler(self, row: Row) -> Replica:
-        """The replica of a row that only a scheduler writes."""
-        if row.attrs.dp is not None:
-            self.rank(row)
-        if (replica := self._threads.get(row.tid)) is None:
-            replica = self.replicas.of(self.process, self.traits.thread_ranks.get(row.tid), row.end_ns)
-            self.replicas.note_thread(self._threads, row.tid, replica)
-        return replica
-
-    def known_scheduler(self, row: Row) -> Replica | None:
-        """As `scheduler`, but changing nothing."""
-        return self._threads.get(row.tid) or self.replicas.known(self.process, self.traits.thread_ranks.get(row.tid))
-
-    def replica(self, row: Row) -> Replica | None:
-        """As `scheduler`, but the thread may be one that takes requests. Its row is then of the only rank, if any."""
-        ranks = self.traits.thread_ranks
-        if not ranks or row.tid in ranks or row.attrs.dp is not None:
-            return self.scheduler(row)
-        if (replica := self._threads.get(_OTHER_THREADS)) is None and len(named := set(ranks.values())) == 1:
-            replica = self.replicas.of(self.process, named.pop(), row.end_ns)
-            self.replicas.note_thread(self._threads, _OTHER_THREADS, replica)
-        return replica
+    # Steps
 
     def note_batch(self, row: Row, kind: str, entries: list[BatchMember]) -> None:
-        """Count a batch and report its step. Call it once the members' own milestones are in."""
+        """`note_step`, with the prompts and tokens that the entries show. Call it once their own milestones are in."""
         tokens = facts.tokens(total([entry.tokens for entry in entries]))
         self.note_step(row, kind, len(entries), self.prompts_among(kind, entries), tokens)
 
@@ -296,60 +250,6 @@ class Dialect:
             if tokens != 0 and (leg := self.find(entry.rid)) and (kind == "prefill" or _is_prompt(leg, entry)):
                 prompts.append(PromptChunk(leg.serial, facts.tokens(tokens)))
         return tuple(prompts)
-
-    def note_step(self, row: Row, kind: str, size: int, prompts: tuple[PromptChunk, ...], tokens: int | None) -> None:
-        """As `note_batch`, for a dialect that knows better what each member does."""
-        if not size:
-            return
-        milestones, replica = self.milestones, self._threads.get(row.tid)
-        if replica is None or row.attrs.dp is not None:
-            replica = self.scheduler(row)
-        if milestones.late:
-            milestones.steps.count_late(replica, kind, size)
-        else:
-            milestones.steps.began(replica, kind, Draft(row.start_ns or row.end_ns, size, tokens, None, prompts))
-
-    def note_queue(self, row: Row) -> None:
-        attrs = row.attrs
-        if attrs.dp is not None:
-            self.rank(row)
-        if (size := attrs.queue_size) is None or not 0 <= size < MAX_TOKENS or self.milestones.late:
-            return
-        if (queue := attrs.queue) in QUEUES and (replica := self.replica(row)):
-            replica.depths[queue] = size
-
-    def kv_usage(self, row: Row) -> float | None:
-        """The share of the KV cache in use that a row states, changing nothing."""
-        return row.attrs.usage
-
-    def note_kv_usage(self, row: Row) -> None:
-        if (usage := self.kv_usage(row)) is not None:
-            self._note_usage(row, usage)
-
-    def _note_usage(self, row: Row, usage: float) -> None:
-        if 0 <= usage <= 1 and not self.milestones.late:
-            replica = self.scheduler(row)
-            replica.kv_usage = usage
-            if row.name not in self.readings:  # which of those are played depends on how the rows were cut into records
-                limits.note_kv_usage(replica.capacity, usage, int(self.traits.kv_capacity))
-            self.replicas.report_kv_usage(replica, row.end_ns, usage)
-
-    def show_reading(self, row: Row) -> None:
-        """Tell observers of a superseded reading."""
-        replica = self.known_scheduler(row)
-        if replica and (usage := self.kv_usage(row)) is not None and 0 <= usage <= 1:
-            self.replicas.report_kv_usage(replica, row.end_ns, usage)
-
-    def usage_by_free(self, free: float | None) -> float | None:
-        return None if free is None or not self.traits.kv_capacity else 1 - free / self.traits.kv_capacity
-
-    def note_kv_free(self, row: Row, free: float | None) -> None:
-        """Where no row gives the cache's size, it is the most that was ever free."""
-        if free is not None and 0 <= free < 2**63:
-            if free > self.traits.kv_capacity:
-                self.traits.kv_capacity = free
-            if blocks := self.traits.kv_capacity:
-                self._note_usage(row, 1 - free / blocks)
 
     def _refuse(self, row: Row, reason: str) -> None:
         context = self.milestones.context
@@ -385,17 +285,6 @@ def _is_prompt(leg: Leg, entry: BatchMember) -> bool:
     if entry.num_prompt_tokens is not None and entry.num_computed_tokens is not None:
         return entry.num_computed_tokens < entry.num_prompt_tokens
     return not leg.iteration and (not leg.has_output or (entry.iter == 0 and (entry.tokens or 0) > 1))
-
-
-@lru_cache(MAX_RANKS)
-def rank_label(rank: Id, first: str = "") -> str:
-    """A rank as a label, counted from the label `first`."""
-    text = str(rank)
-    if not (text.isascii() and text.isdigit()):
-        return ""
-    if len(text) > 4 or first == OVERFLOW or (number := int(text) + int(first or 0)) >= MAX_RANKS:
-        return OVERFLOW
-    return str(number)
 
 
 def batch_kind(prefills: bool, decodes: bool) -> str:

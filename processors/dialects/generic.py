@@ -10,8 +10,8 @@ from spanjoin.processors.dialects.base import (
     Handler,
     batch_kind,
     named_batch_kind,
-    rank_label,
 )
+from spanjoin.processors.dialects.schedulers import rank_label
 from spanjoin.processors.legs import facts
 from spanjoin.processors.legs.identity import without_suffix
 from spanjoin.processors.legs.milestones import LONG_WAIT_NS, SHORT_WAIT_NS
