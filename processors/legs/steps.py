@@ -29,18 +29,12 @@ class _Sheet:
     """The steps of one replica that are yet to be posted, with its place, rank and queue at the time."""
 
     def __init__(self, replica: Replica, queue: Queue) -> None:
-        self.place, self.rank, self.queue = replica.place, replica.rank, queue
+        self.replica, self.place, self.rank, self.queue = replica, replica.place, replica.rank, queue
         self.sizes_by_kind: defaultdict[str, list[int]] = defaultdict(list)
+        self.over: list[Draft] = []
+        """Those that have left the replica's drafts, and are yet to be timed."""
         self.durations_ns: list[int] = []
         self.usual_ns = 0
-
-    def post(self, tally: Tally) -> None:
-        label = self.place.label
-        for kind, sizes in self.sizes_by_kind.items():
-            tally.observe_all(BATCH_SIZE, sizes, (self.rank, label, kind))
-        if self.durations_ns:
-            tally.observe_all(STEP_DURATION, self.durations_ns, (label,))
-            tally.add(STEP_USUAL, (label,), self.usual_ns)
 
 
 class Steps:
@@ -74,7 +68,9 @@ class Steps:
                 self._planned(replica, queue, step, requests or size, deferred)
         drafts.append(step)
         while len(drafts) > 2 and not (drafts[0].prompts and self._awaits_tokens(drafts)):
-            self._emit(replica, sheet)
+            sheet.over.append(drafts.pop(0))
+        if self._observers:  # they are told of a step with the limits of its own time
+            self._time(sheet)
 
     def count_late(self, replica: Replica, kind: str, size: int) -> None:
         """Of a step that is told of too late for its place among the others."""
@@ -83,12 +79,21 @@ class Steps:
     def post(self) -> None:
         """Enter the steps since the last call in the metrics. Many at once cost little more than one."""
         for sheet in self._sheets.values():
-            sheet.post(self._tally)
+            self._post(sheet)
         self._sheets.clear()
+
+    def _post(self, sheet: _Sheet) -> None:
+        self._time(sheet)
+        label = sheet.place.label
+        for kind, sizes in sheet.sizes_by_kind.items():
+            self._tally.observe_all(BATCH_SIZE, sizes, (sheet.rank, label, kind))
+        if sheet.durations_ns:
+            self._tally.observe_all(STEP_DURATION, sheet.durations_ns, (label,))
+            self._tally.add(STEP_USUAL, (label,), sheet.usual_ns)
 
     def _new_sheet(self, replica: Replica) -> _Sheet:
         if earlier := self._sheets.get(replica):
-            earlier.post(self._tally)
+            self._post(earlier)
         sheet = self._sheets[replica] = _Sheet(replica, self._queues.at(replica.place))
         return sheet
 
@@ -138,8 +143,8 @@ class Steps:
             if replica.drafts and lineage in (None, replica.lineage):
                 sheet = self._new_sheet(replica)
                 _end_with(replica.drafts[-1], sheet.queue, self._queues.running(sheet.queue), until_ns)
-                while replica.drafts:
-                    self._emit(replica, sheet)
+                sheet.over, replica.drafts = replica.drafts, []
+                self._time(sheet)
 
     def _end_if_idle(self, last: Draft, queue: Queue) -> None:
         """The next step has only new requests. Unless others are still running, the last ended with its outputs."""
@@ -157,33 +162,34 @@ class Steps:
                 return len(drafts) <= _MAX_DRAFTS
         return False
 
-    def _emit(self, replica: Replica, sheet: _Sheet) -> None:
-        drafts = replica.drafts
-        draft = drafts.pop(0)
-        if draft.is_stated:
-            end_ns = draft.end_ns
-        elif draft.token_ns:
-            end_ns = earliest(draft.token_ns, drafts[1].start_ns if len(drafts) > 1 else 0)
-        elif draft.end_ns:
-            end_ns = min(draft.end_ns, drafts[0].start_ns) if drafts else draft.end_ns
-        else:
-            end_ns = drafts[0].start_ns
-        start_ns = draft.start_ns if draft.start_ns > replica.busy_until_ns else replica.busy_until_ns
-        if end_ns > start_ns:
-            usual_ns = duration_ns = end_ns - start_ns
-            if start_ns == draft.start_ns or _SLIVER * duration_ns > start_ns - draft.start_ns:
-                usual_ns = pace.usual_ns(replica.pace, draft, duration_ns)
-            sheet.durations_ns.append(duration_ns)
-            sheet.usual_ns += usual_ns
-        else:
-            end_ns, usual_ns = start_ns, 0
-        replica.busy_until_ns = end_ns
-        if self._observers:
-            work = draft.size, draft.prompts, draft.tokens, draft.context_tokens
-            held = draft.waiting, draft.limit, replica.capacity.limits
-            step = Step(self._replicas.identify(replica), start_ns, end_ns, *work, *held, usual_ns)
-            for observer in self._observers:
-                observer.step(step)
+    def _time(self, sheet: _Sheet) -> None:
+        replica, over, sheet.over = sheet.replica, sheet.over, []
+        busy_until_ns, durations_ns, usuals_ns = replica.busy_until_ns, sheet.durations_ns, 0
+        starts_ns = [draft.start_ns for draft in over + replica.drafts] + [0, 0]
+        for draft, next_ns, second_ns in zip(over, starts_ns[1:], starts_ns[2:], strict=False):
+            if draft.is_stated:
+                end_ns = draft.end_ns
+            elif draft.token_ns:
+                end_ns = earliest(draft.token_ns, second_ns)
+            else:
+                end_ns = earliest(draft.end_ns, next_ns) if draft.end_ns else next_ns
+            start_ns = draft.start_ns if draft.start_ns > busy_until_ns else busy_until_ns
+            if end_ns > start_ns:
+                usual_ns = duration_ns = end_ns - start_ns
+                if start_ns == draft.start_ns or _SLIVER * duration_ns > start_ns - draft.start_ns:
+                    usual_ns = pace.usual_ns(replica.pace, draft, duration_ns)
+                durations_ns.append(duration_ns)
+                usuals_ns += usual_ns
+            else:
+                end_ns, usual_ns = start_ns, 0
+            busy_until_ns = end_ns
+            if self._observers:
+                work = draft.size, draft.prompts, draft.tokens, draft.context_tokens
+                held = draft.waiting, draft.limit, replica.capacity.limits
+                step = Step(self._replicas.identify(replica), start_ns, end_ns, *work, *held, usual_ns)
+                for observer in self._observers:
+                    observer.step(step)
+        replica.busy_until_ns, sheet.usual_ns = busy_until_ns, sheet.usual_ns + usuals_ns
 
 
 def _was_full(replica: Replica) -> bool:
