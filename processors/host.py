@@ -266,6 +266,7 @@ class Host:
                 handler = route
             handler(row)
         milestones.steps.post()
+        self._ranks.post()
 
     def _route(self, row: Row) -> None:
         """The way of a mark, of a rank's pass, and of every row of a process whose dialect is not yet proven."""

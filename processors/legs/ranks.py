@@ -19,6 +19,7 @@ _KEPT, _NEARLY_ALL = 8, 6
 class Ranks:
     def __init__(self, replicas: Replicas, processes: dict[int, Process], context: Context) -> None:
         self._replicas, self._processes, self._observers = replicas, processes, context.observers
+        self._unjudged: list[tuple[Replica, dict[int, tuple[int, int]]]] = []
 
     def passed(self, process: Process, start_ns: int, end_ns: int) -> None:
         """A rank ran a forward pass. Only its first of each period counts."""
@@ -26,9 +27,15 @@ class Ranks:
             return
         passes, period = replica.passes, end_ns // PERIOD_NS
         if period != passes.period:
-            self._judge(replica, passes)
+            self._unjudged.append((replica, passes.spans_ns))
             passes.period, passes.spans_ns = period, {}
         passes.spans_ns.setdefault(process.pid, (start_ns, end_ns))
+
+    def post(self) -> None:
+        """Judge the periods that have ended since the last call."""
+        for replica, spans_ns in self._unjudged:
+            self._judge(replica, spans_ns)
+        self._unjudged.clear()
 
     def _replica_of(self, rank: Process) -> Replica | None:
         """Its parent's scheduler or, as in SGLang, its siblings'. None where that leaves a choice."""
@@ -42,11 +49,12 @@ class Ranks:
                 found = [own for own in found if rank.rank and own.rank == rank.rank]
         return found[0] if len(found) == 1 else None
 
-    def _judge(self, replica: Replica, passes: Passes) -> None:
-        if len(passes.spans_ns) < 2:
+    def _judge(self, replica: Replica, spans_ns: dict[int, tuple[int, int]]) -> None:
+        if len(spans_ns) < 2:
             return
-        starts = sorted([(start_ns, pid) for pid, (start_ns, _) in passes.spans_ns.items()])
-        ends_ns = sorted([end_ns for _, end_ns in passes.spans_ns.values()])
+        passes = replica.passes
+        starts = sorted([(start_ns, pid) for pid, (start_ns, _) in spans_ns.items()])
+        ends_ns = sorted([end_ns for _, end_ns in spans_ns.values()])
         (first_ns, _), (last_ns, pid), first_end_ns, end_ns = starts[0], starts[-1], ends_ns[0], ends_ns[-1]
         # Otherwise they did not meet: they are in different passes, or are the stages of a pipeline.
         if last_ns < first_end_ns and 4 * (end_ns - first_end_ns) <= end_ns - first_ns:
