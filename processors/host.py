@@ -158,7 +158,8 @@ class Host:
                 continue
             has_late = min(group.ends_ns) < late_ns
             # Condensing relies on each thread's rows being in order, which only the profiler promises.
-            if dialect and process.plain is None and not has_late:
+            # Rows past their source's newest were sent ahead by a `Pacer`, and the metrics are read between them.
+            if dialect and process.plain is None and not has_late and group.ends_ns[-1] <= process.newest_ns:
                 parsed, refused = dialect.parse(group)
                 if self._context.observers:
                     self._superseded += dialect.superseded(group)

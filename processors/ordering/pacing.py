@@ -1,7 +1,8 @@
 """Cutting a log into steps of event time, as if it had been shipped while it happened.
 
 A record read from a file, or shipped as a backlog, may cover minutes. Its rows are not cut apart: they go first, under
-a lowered watermark, and heartbeats then raise the watermark step by step, which is what the join goes by.
+a lowered watermark, and heartbeats then raise the watermark step by step, which is what the join goes by. The source's
+newest time is lowered too, which tells the join to keep every reading of a gauge.
 """
 
 import heapq
@@ -54,7 +55,10 @@ class Pacer:
         to_ns = clock.of([host])
         chunks = [replace(c, state=SourceState.LIVE) if c.state is SourceState.BEHIND else c for c in record.chunks]
         ends_ns = sorted(end for chunk in chunks for group in chunk.groups for end in group.ends_ns)
-        for at_ns in self._steps(from_ns, to_ns, ends_ns):
+        steps_ns = list(self._steps(from_ns, to_ns, ends_ns))
+        if not steps_ns and ends_ns and ends_ns[-1] > to_ns:
+            steps_ns = [to_ns]  # they wait for another source, whose record may bring a step that falls among them
+        for at_ns in steps_ns:
             yield Piece(at_ns, host, replace(record, chunks=[_held_at(chunk, at_ns) for chunk in chunks]))
             chunks = [heartbeat(chunk) for chunk in chunks]
         yield Piece(to_ns, host, replace(record, chunks=chunks))
