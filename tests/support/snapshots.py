@@ -5,7 +5,7 @@ from bisect import bisect_right
 
 from spanjoin.processors.model.spans import MILLISECOND, SourceState
 from spanjoin.streams.formats import snapshot
-from tests.support.captures import BASICS, DATA
+from tests.support.captures import DATA, NAMES
 from tests.support.deliveries import files_of, undisturbed
 from tests.support.logs import EPOCH_NS, Run
 from tests.support.schema import describe
@@ -22,7 +22,10 @@ def stop_at(files, at_ns):
     for file in files:
         ends = [line.end_ns for line in file.lines]
         floors = list(itertools.accumulate(reversed(ends), min))[::-1]
-        chunks.append(file.chunk(0, bisect_right(floors, at_ns + _READ_AHEAD_NS), at_ns, SourceState.BEHIND))
+        own = [other for other in files if (other.source.host, other.source.pid) == (file.source.host, file.source.pid)]
+        is_rotated = any(ends[-1] < other.lines[0].end_ns < at_ns for other in own)
+        news = (0, SourceState.CLOSED) if is_rotated else (at_ns, SourceState.BEHIND)
+        chunks.append(file.chunk(0, bisect_right(floors, at_ns + _READ_AHEAD_NS), *news))
     run.now_ms = (at_ns - EPOCH_NS) // MILLISECOND
     run.add(chunks)
     return run
@@ -31,7 +34,7 @@ def stop_at(files, at_ns):
 def store():
     FOLDER.mkdir(exist_ok=True)
     SCHEMA.write_text(describe())
-    for name, share in itertools.product(BASICS, SHARES):
+    for name, share in itertools.product(NAMES, SHARES):
         arrivals = [request["first_seen_ns"] for request in undisturbed(name)[0]]
         run = stop_at(files_of(name), arrivals[len(arrivals) * share // 100] + 30 * MILLISECOND)
         # The offset stands for the number of requests that were published before the snapshot.

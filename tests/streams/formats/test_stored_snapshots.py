@@ -7,9 +7,10 @@ import pytest
 
 from spanjoin.processors.join import Join
 from spanjoin.processors.metrics.catalog import JOIN_METRICS, Distribution
+from spanjoin.processors.model.spans import MILLISECOND
 from spanjoin.streams.formats import snapshot
 from spanjoin.streams.formats.upgrades import UPGRADES
-from tests.support.captures import BASICS
+from tests.support.captures import BASICS, NAMES
 from tests.support.deliveries import at_once, files_of, results, undisturbed
 from tests.support.logs import Run
 from tests.support.schema import describe
@@ -17,16 +18,34 @@ from tests.support.snapshots import FOLDER, SCHEMA
 
 BY_OUTCOME = re.compile("finished|measured|objective|output_token|duration")
 SINCE_VERSION_2 = re.compile("llm_(queue_held|step|replica_requests)")
-SAMPLES = sorted(FOLDER.glob("*.bin"))
+MISREAD = [path for path in sorted(FOLDER.glob("v1.*.bin")) if path.name.split(".")[1] not in BASICS]
+"""Of the captures that the release of version 1 got wrong, so that its state holds wrong figures."""
+SAMPLES = [path for path in sorted(FOLDER.glob("*.bin")) if path not in MISREAD]
+
+
+def resumed(path):
+    name, saved, run = path.name.split(".")[1], snapshot.decode(path.read_bytes()), Run()
+    run.join = Join(run.rules, saved.state)
+    assert run.value("llm_requests_in_flight") > 0
+    return results(at_once(files_of(name), run)), undisturbed(name)
+
+
+@pytest.mark.parametrize("path", MISREAD, ids=lambda path: path.stem)
+def test_a_misread_state_loses_no_request_and_spoils_none_that_comes_later(path):
+    saved, ((requests, _), (all_requests, _)) = snapshot.decode(path.read_bytes()), resumed(path)
+    (service,) = saved.state.services.values()
+    in_flight = {own.legs[0].origin.request_id for own in service.assembly.requests.values() if own.head}
+    assert in_flight <= {request["request_id"] for request in requests}
+    # Replicas without a rank are numbered as they appear, and version 1 did not keep that order.
+    given, expected = ([request | {"replica": None} for request in own] for own in (requests, all_requests))
+    later = [request for request in expected if request["first_seen_ns"] > saved.state.stamp_ms * MILLISECOND]
+    assert later
+    assert [request for request in later if request not in given] == []
 
 
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
 def test_a_stored_snapshot_resumes_to_the_undisturbed_result(path):
-    name, saved, run = path.name.split(".")[1], snapshot.decode(path.read_bytes()), Run()
-    run.join = Join(run.rules, saved.state)
-    assert run.value("llm_requests_in_flight") > 0
-    at_once(files_of(name), run)
-    (requests, totals), (all_requests, all_totals) = results(run), undisturbed(name)
+    saved, ((requests, totals), (all_requests, all_totals)) = snapshot.decode(path.read_bytes()), resumed(path)
     assert [request for request in requests if request not in all_requests] == []
     assert saved.next_offset + len(requests) == len(all_requests)
     if path.name.startswith("v1."):
@@ -52,7 +71,7 @@ def over_replicas(totals):
 
 
 def test_the_current_version_has_samples_of_every_capture():
-    assert {path.name.split(".")[1] for path in FOLDER.glob(f"v{snapshot.VERSION}.*.bin")} == set(BASICS)
+    assert {path.name.split(".")[1] for path in FOLDER.glob(f"v{snapshot.VERSION}.*.bin")} == set(NAMES)
 
 
 def test_the_classes_match_the_pinned_schema():
