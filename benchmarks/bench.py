@@ -1,6 +1,7 @@
 """What the benchmark's parts share: the broker, the input, the sizes, and ways to run a contestant."""
 
 import json
+import os
 import secrets
 import signal
 import sys
@@ -24,6 +25,7 @@ from spanjoin.streams.demo.tether import Tethered, free_ports
 from spanjoin.streams.kafka.connect import Cluster, connect
 from spanjoin.streams.kafka.topics import ensure_topics
 
+ROOT = Path(__file__).parents[1]
 WARM_UP_RUNS = 4
 _PATIENCE_S = 300
 
@@ -74,6 +76,15 @@ class Bench:
     runs: int
     window_s: float
     results: Results = field(default_factory=Results)
+    release: Path | None = None
+    """The source of a release, to be run in place of today's."""
+
+    def command(self, *arguments: object) -> list[object]:
+        return self._python("streams", *arguments) if self.release else [*spanjoin_command(*arguments)]
+
+    def _python(self, module: str, *arguments: object) -> list[object]:
+        folders = os.pathsep.join(str(folder) for folder in (self.release, ROOT) if folder)
+        return ["env", f"PYTHONPATH={folders}", sys.executable, "-P", "-m", module, *arguments]
 
     def new_path(self) -> Path:
         return self.scratch / secrets.token_hex(6)
@@ -134,7 +145,7 @@ class Bench:
             return began, printed, Cost(*figures)
 
         cost_file, both = self.new_path(), (json.dumps(list(map(str, each))) for each in (warm_up, arguments))
-        with self.running([sys.executable, "-m", "benchmarks.warmed_up", cost_file, *both]) as process:
+        with self.running(self._python("benchmarks.warmed_up", cost_file, *both)) as process:
             yield process, report
 
     def digest(self, process: Tethered, feed: Callable[[], object], output: Topic, answers: int) -> Cost:
@@ -150,7 +161,7 @@ class Bench:
     def worker(self, cluster: Cluster) -> Iterator[Worker]:
         """A worker with the default settings, once it is ready."""
         listen = Address("127.0.0.1", *free_ports(1))
-        with self.running(spanjoin_command("worker", *self._options(cluster), "--listen", listen)) as process:
+        with self.running(self.command("worker", *self._options(cluster), "--listen", listen)) as process:
             wait_until(lambda: fetch(listen, "/readyz"), "the worker to be ready", [process])
             yield Worker(process, listen)
 

@@ -14,6 +14,7 @@ from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.demo.pipeline import spanjoin_command
 
 JSONL = ("--format", "jsonl")
+REPLAYS = {"`replay --format jsonl`": JSONL, "`replay`, every report": ()}
 
 
 @contextmanager
@@ -66,5 +67,5 @@ def ship(bench: Bench) -> None:
 
 
 def replay(bench: Bench) -> None:
-    for what, options in (("`replay --format jsonl`", JSONL), ("`replay`, every report", ())):
+    for what, options in REPLAYS.items():
         _report(bench, what, [replay_once(bench, bench.capture, *options) for _ in range(bench.runs)])

@@ -9,13 +9,14 @@ import os
 import sys
 import time
 from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks import usage
-from spanjoin.streams.cli import main as spanjoin
 
 
 def main(cost_file: str, warm_up: str, measured: str) -> None:
+    spanjoin = import_module("streams.cli").main  # every release has it by this name
     spanjoin(json.loads(warm_up), standalone_mode=False)
     before_s, began = time.process_time(), time.monotonic()
     with redirect_stdout(io.StringIO()) as printed:

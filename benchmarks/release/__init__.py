@@ -1,0 +1,1 @@
+"""Today's source beside a release: how fast each is, and where their results differ."""
