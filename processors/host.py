@@ -157,9 +157,10 @@ class Host:
             if group.name not in wanted:
                 continue
             has_late = min(group.ends_ns) < late_ns
+            # Only a `Pacer` sends rows ahead like this, and the metrics will then be read between them.
+            is_paced = process.newest_ns <= process.watermark_ns < group.ends_ns[-1]
             # Condensing relies on each thread's rows being in order, which only the profiler promises.
-            # Rows past their source's newest were sent ahead by a `Pacer`, and the metrics are read between them.
-            if dialect and process.plain is None and not has_late and group.ends_ns[-1] <= process.newest_ns:
+            if dialect and process.plain is None and not (has_late or is_paced):
                 parsed, refused = dialect.parse(group)
                 if self._context.observers:
                     self._superseded += dialect.superseded(group)

@@ -2,7 +2,7 @@
 
 A record read from a file, or shipped as a backlog, may cover minutes. Its rows are not cut apart: they go first, under
 a lowered watermark, and heartbeats then raise the watermark step by step, which is what the join goes by. The source's
-newest time is lowered too, which tells the join to keep every reading of a gauge.
+newest time is lowered as far, which tells the join to keep every reading of a gauge.
 """
 
 import heapq

@@ -94,3 +94,15 @@ def test_an_id_that_is_used_again_within_a_record_is_folded_apart():
     assert len(requests) == 3
     for request in requests[1:]:
         has(request, ttft_ms=50, longest_pause_ms=30, tpot_ms=15)
+
+
+@pytest.mark.parametrize(("newest_ms", "held"), [(2009, 2), (2008, 2), (1000, 10)], ids=["shipped", "roughly", "paced"])
+def test_readings_are_condensed_unless_they_are_sent_ahead_of_their_time(newest_ms, held):
+    server = Mindie(run := Run())
+    server.serve("r", 0)
+    run.read(1000)
+    for at in range(2000, 2010):
+        server.file("Schedule/Queue", at, status="waiting", size=at)
+    chunk = server.file.chunk(run.sent[server.file], len(server.file.lines), ns(1000))
+    run.add([replace(chunk, newest_ns=ns(newest_ms))])
+    assert len(run.join.services["s"].hosts["a"].timeline.held) == held
