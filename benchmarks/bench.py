@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import usage, yardstick
-from benchmarks.captures import Capture
+from benchmarks.captures import ROOT, Capture
 from benchmarks.results import Results
 from benchmarks.topics import Topic
 from benchmarks.usage import Cost
@@ -25,7 +25,6 @@ from spanjoin.streams.demo.tether import Tethered, free_ports
 from spanjoin.streams.kafka.connect import Cluster, connect
 from spanjoin.streams.kafka.topics import ensure_topics
 
-ROOT = Path(__file__).parents[1]
 WARM_UP_RUNS = 4
 _PATIENCE_S = 300
 

@@ -3,6 +3,8 @@
 import csv
 import shutil
 import sqlite3
+import tarfile
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -15,6 +17,16 @@ from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.simulator.scenario import Scenario
 from spanjoin.streams.simulator.server import write_capture
 from spanjoin.streams.simulator.truth import write_truths
+
+ROOT = Path(__file__).parents[1]
+
+
+def captures_of_the_tests() -> Iterator[tuple[str, Path]]:
+    """The name and folder of each. A folder lasts until the next is taken."""
+    for path in sorted((ROOT / "tests" / "data" / "captures").glob("*.tar.xz")):
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(path) as archive:
+            archive.extractall(folder, filter="data")
+            yield path.name.removesuffix(".tar.xz"), Path(folder)
 
 
 class Answer(NamedTuple):

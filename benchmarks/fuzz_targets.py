@@ -3,16 +3,14 @@
 import json
 import math
 import sqlite3
-import tarfile
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from benchmarks.captures import captures_of_the_tests
 from spanjoin.processors.join import Join
 from spanjoin.processors.metrics.catalog import Distribution
 from spanjoin.processors.model.rules import Rules
@@ -25,7 +23,6 @@ from spanjoin.streams.profiler.attributes import PRIVATE_KEYS
 from spanjoin.streams.profiler.decode import decode
 from spanjoin.streams.profiler.follow import read_to_end
 
-_CAPTURES = Path(__file__).parents[1] / "tests" / "data" / "captures"
 _SEED_ROWS = 40
 _TABLES = """
 CREATE TABLE slice (timestamp INTEGER, end_time INTEGER, tid INTEGER, name TEXT, cat TEXT, args TEXT);
@@ -119,10 +116,8 @@ TARGETS: dict[str, Callable[[bytes], None]] = {
 
 def seeds() -> Iterator[tuple[str, bytes]]:
     """Valid input for each target, by its name, made of the first rows of each test capture."""
-    for archive in sorted(_CAPTURES.glob("*.tar.xz")):
-        with tempfile.TemporaryDirectory() as folder, tarfile.open(archive) as tar:
-            tar.extractall(folder, filter="data")
-            chunks = [_first_rows(chunk) for chunk in next(read_to_end(Path(folder), keep_all=False))]
+    for _, folder in captures_of_the_tests():
+        chunks = [_first_rows(chunk) for chunk in next(read_to_end(folder, keep_all=False))]
         spans = [
             {
                 "name": group.name,

@@ -33,7 +33,7 @@ class Results:
     def add_rates(self, what: str, rows: int, costs: Sequence[Cost]) -> None:
         """Runs over that many rows each. Every rate is set against the yardstick of its own run."""
         self._values.setdefault((YARDSTICK, RATE), []).extend(cost.yardstick for cost in costs)
-        self._ratios.setdefault(what, []).extend(rows / cost.cpu_s / cost.yardstick for cost in costs)
+        self._ratios.setdefault(what, []).extend(cost.in_y(rows) for cost in costs)
         self.add(what, RATE, (rows / cost.cpu_s for cost in costs))
 
     def yardsticks(self, what: str) -> float:

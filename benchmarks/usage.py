@@ -19,6 +19,10 @@ class Cost(NamedTuple):
     yardstick: float = math.nan
     """The yardstick's rate during the run, if it was taken."""
 
+    def in_y(self, rows: int) -> float:
+        """The rate of a run over that many rows, as a multiple of the yardstick's."""
+        return rows / self.cpu_s / self.yardstick
+
 
 def cpu_s(pid: int) -> float:
     """CPU time so far, from the process's own clock: /proc counts in steps of 10 ms, too coarse for an idle share."""

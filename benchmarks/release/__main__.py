@@ -12,13 +12,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks.bench import ROOT, Bench
-from benchmarks.captures import Capture
+from benchmarks.bench import Bench
+from benchmarks.captures import ROOT, Capture, captures_of_the_tests
 from benchmarks.release import outputs, speed
 from spanjoin.streams.common.errors import UserError
 from spanjoin.streams.demo.local_kafka import LocalKafka
-
-_CAPTURES = ROOT / "tests" / "data" / "captures"
 
 
 @click.group(context_settings={"show_default": True})
@@ -46,13 +44,11 @@ def compare_results(commit: str) -> None:
     """Replay each test capture, and list what today's files no longer say as the release's did."""
     with _checked_out(commit) as release:
         today = Bench("", release.parent, Capture.simulated(release.parent / "capture", requests=2), runs=1, window_s=0)
-        for path in sorted(_CAPTURES.glob("*.tar.xz")):
-            folder, old, new = (today.new_path() for _ in range(3))
-            with tarfile.open(path) as archive:
-                archive.extractall(folder, filter="data")
+        for name, folder in captures_of_the_tests():
+            old, new = today.new_path(), today.new_path()
             for bench, out in ((replace(today, release=release), old), (today, new)):
                 bench.run(bench.command("replay", folder / "prof", "--out", out, *outputs.OPTIONS))
-            click.echo(f"{path.name.removesuffix('.tar.xz')}: {'; '.join(outputs.differences(old, new)) or 'the same'}")
+            click.echo(f"{name}: {'; '.join(outputs.differences(old, new)) or 'the same'}")
 
 
 @contextmanager

@@ -9,17 +9,16 @@ from statistics import mean, median
 from benchmarks import workers
 from benchmarks.bench import WARM_UP_RUNS, Bench
 from benchmarks.commands import REPLAYS, replay_once, ship_once
-from benchmarks.usage import Cost
 
 
 def table(benches: Sequence[Bench], rounds: int) -> str:
     """`benches` are the release's and today's. Each worker gets the records of its own shipper."""
-    records = [ship_once(bench, bench.capture)[1] for bench in benches]
+    rows, records = benches[0].capture.rows, [ship_once(bench, bench.capture)[1] for bench in benches]
     pairs: dict[str, list[list[float]]] = defaultdict(list)
     for _ in range(rounds):
         pairs[workers.WORKER].append(_workers(benches, records))
         for what, options in REPLAYS.items():
-            pairs[what].append([_in_y(bench, replay_once(bench, bench.capture, *options)) for bench in benches])
+            pairs[what].append([replay_once(bench, bench.capture, *options).in_y(rows) for bench in benches])
     lines = ["| Y | Release | Today | Today's share | Range of the rounds |", "|---|--:|--:|--:|--:|"]
     for what, own in pairs.items():
         (old, new), shares = map(mean, zip(*own, strict=True)), [new / old for old, new in own]
@@ -38,11 +37,7 @@ def _workers(benches: Sequence[Bench], records: list[list[bytes]]) -> list[float
         for run in range(runs):
             for bench, (worker, spans, requests), shipped, own in zip(benches, started, records, rates, strict=True):
                 feed = partial(spans.append, f"run-{run}", shipped)
-                own.append(_in_y(bench, bench.digest(worker.process, feed, requests, len(answers))))
+                own.append(bench.digest(worker.process, feed, requests, len(answers)).in_y(bench.capture.rows))
         for worker, _, requests in started:
             workers.check_answers([worker], requests, answers * runs)
     return [median(own[WARM_UP_RUNS:]) for own in rates]
-
-
-def _in_y(bench: Bench, cost: Cost) -> float:
-    return bench.capture.rows / cost.cpu_s / cost.yardstick
